@@ -1,0 +1,1 @@
+"""Apache Airflow provider for Spark jobs over Lance tables."""

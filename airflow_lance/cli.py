@@ -1,0 +1,116 @@
+"""The `airflow-lance` command."""
+
+import getpass
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from airflow_lance.cli_options import json_option, pair_option, query_options
+from airflow_lance.local_run import SparkOptions, submit
+from lance_late_fetch import __version__
+from lance_late_fetch.errors import LateFetchError, brief
+from lance_late_fetch.explanation import Explanation
+from lance_late_fetch.job import Attempt, Job, Query, Target, partition_to_replace
+from lance_late_fetch.location import Location, clean_uri
+from lance_late_fetch.receipt import Receipt
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        os.environ.setdefault("LANCE_LOG", "error")
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that Spark is stopped
+        try:
+            return super().invoke(ctx)
+        except (LateFetchError, OSError) as error:
+            raise click.ClickException(brief(error)) from None
+
+
+@click.group(cls=_Commands)
+@click.version_option(__version__)
+def main() -> None:
+    """Spark SQL over Lance tables, with heavy columns kept out of the shuffle."""
+
+
+@main.command()
+@query_options
+@click.option("--target", required=True, metavar="URI", help="The table to write.")
+@pair_option("--replace-partition", metavar="COLUMN=VALUE", help="Replace the rows that have this value.")
+@click.option("--overwrite", is_flag=True, help="Replace all rows.")
+@click.option("--allow-empty", is_flag=True, help="Let an empty result remove rows.")
+@click.option("--merge-schema", is_flag=True, help="Add the result's new columns to the target.")
+@json_option
+def run(
+    make_query: Callable[[], Query],
+    spark: SparkOptions,
+    target: str,
+    replace_partition: dict[str, str],
+    overwrite: bool,
+    allow_empty: bool,
+    merge_schema: bool,
+    as_json: bool,
+) -> None:
+    """Run a query and publish its result."""
+    if bool(replace_partition) == overwrite:
+        raise click.UsageError("Name exactly one way to write: --replace-partition or --overwrite.")
+    partition = partition_to_replace(replace_partition, overwrite)
+    destination = Target(clean_uri(target), partition, allow_empty, merge_schema)
+    receipt = submit(
+        Job(make_query(), destination, Attempt(run={"user": getpass.getuser()})), spark, _progress
+    )
+    click.echo(json.dumps(receipt) if as_json else Receipt.from_json(receipt).summary())
+
+
+@main.command()
+@query_options
+@json_option
+def explain(make_query: Callable[[], Query], spark: SparkOptions, as_json: bool) -> None:
+    """Say which columns are late and which filters reach Lance. Writes nothing."""
+    explanation = submit(Job(make_query(), None), spark, _progress)
+    click.echo(json.dumps(explanation) if as_json else "\n".join(Explanation.from_json(explanation).lines()))
+
+
+@main.command()
+@click.argument("uri")
+@json_option
+def history(uri: str, as_json: bool) -> None:
+    """List who published what to a table, and from which inputs."""
+    from lance_late_fetch.storage.ledger import Ledger
+    from lance_late_fetch.storage.tables import open_latest
+
+    location = Location(clean_uri(uri))
+    open_latest(location)
+    receipts = sorted(Ledger(location).published(), key=lambda receipt: receipt.target_version or 0)
+    if as_json:
+        click.echo(json.dumps({"receipts": [receipt.to_json() for receipt in receipts]}))
+        return
+    for receipt in receipts:
+        click.echo(
+            f"version {receipt.target_version}  {receipt.started_at[:19]}Z  {receipt.scope}  "
+            f"{receipt.rows:,} rows  by {receipt.author}  from {receipt.inputs}"
+        )
+    if not receipts:
+        _progress(f"No run has published to {location.uri}.")
+
+
+@main.command()
+@click.argument("files", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option(
+    "--folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A new or empty folder for the demo's tables and Airflow. The default is a temporary one.",
+)
+def demo(files: Path | None, folder: Path | None) -> None:
+    """Run the example DAG on the text files under FILES, or on Python's standard library."""
+    from airflow_lance.demo import run_demo
+
+    run_demo(files, folder, click.echo, _progress)
+
+
+def _progress(message: str) -> None:
+    click.echo(message, err=True)

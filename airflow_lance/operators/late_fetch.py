@@ -1,0 +1,92 @@
+"""Runs a query on pinned tables, and publishes its result."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from airflow.sdk import Context
+
+from airflow_lance import templated
+from airflow_lance.attempts import attempt_for
+from airflow_lance.hooks import LanceHook
+from airflow_lance.operators.spark_job import LanceSparkJobOperator
+from lance_late_fetch.job import Job, Query, Target, partition_to_replace
+
+
+class LanceLateFetchSparkOperator(LanceSparkJobOperator):
+    """Runs one Spark SQL query with its heavy columns fetched late, and publishes the result exactly once.
+
+    Takes the arguments of SparkSubmitOperator too, except `application`. Returns the receipt.
+
+    :param sources: The query's table names, each with the output of a LanceSnapshotOperator. (templated)
+    :param sql: One query, or the path of a `.sql` file. (templated)
+    :param parameters: Values for the query's `:name` markers. Spark binds them. (templated)
+    :param target_uri: The table to write. It is created if missing. (templated)
+    :param target_conn_id: Its connection. Local paths need none. (templated)
+    :param replace_partition: Replaces the target's rows that have these column values. (templated)
+    :param overwrite: Replaces all the target's rows. Name either this or `replace_partition`. (templated)
+    :param allow_empty: Lets an empty result remove rows. (templated)
+    :param merge_schema: Adds the result's new columns to the target. (templated)
+    :param require_late: Columns, as `html` or `crawl.html`, that fail the run if they would be shuffled.
+    """
+
+    template_fields: Sequence[str] = (
+        *("sources", "sql", "parameters", "target_uri", "target_conn_id"),
+        *("replace_partition", "overwrite", "allow_empty", "merge_schema"),
+        *LanceSparkJobOperator.template_fields,
+    )
+    template_ext: Sequence[str] = (".sql",)
+    template_fields_renderers = {"sql": "sql", "sources": "json", "parameters": "json"}  # noqa: RUF012
+
+    def __init__(
+        self,
+        *,
+        sources: Mapping[str, Any],
+        sql: str,
+        target_uri: str,
+        parameters: Mapping[str, Any] | None = None,
+        target_conn_id: str | None = None,
+        replace_partition: Mapping[str, Any] | None = None,
+        overwrite: bool | str = False,
+        allow_empty: bool | str = False,
+        merge_schema: bool | str = False,
+        require_late: Sequence[str] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        # What no template can change is refused while the DAG is parsed.
+        if isinstance(overwrite, bool) and bool(replace_partition) == overwrite:
+            raise ValueError("Name exactly one way to write: replace_partition={...} or overwrite=True.")
+        for name, source in sources.items() if isinstance(sources, Mapping) else ():
+            if isinstance(source, str) and "{" not in source:
+                raise ValueError(
+                    f"Source {name!r} is a bare URI, so a retry could read other data. "
+                    "Pin the table with LanceSnapshotOperator, and pass that task's `.output`."
+                )
+        self.sources = sources
+        self.sql = sql
+        self.parameters = parameters
+        self.target_uri = target_uri
+        self.target_conn_id = target_conn_id
+        self.replace_partition = replace_partition
+        self.overwrite = overwrite
+        self.allow_empty = allow_empty
+        self.merge_schema = merge_schema
+        self.require_late = [require_late] if isinstance(require_late, str) else list(require_late)
+
+    def execute(self, context: Context) -> dict[str, Any]:  # type: ignore[override]
+        with templated.failing_at_once():
+            query = Query(
+                {name: templated.pin(source, f"source {name!r}") for name, source in self.sources.items()},
+                self.sql,
+                self.parameters or {},
+                tuple(self.require_late),
+            )
+            location = LanceHook(self.target_conn_id).location(self.target_uri)
+            target = Target(
+                location.uri,
+                partition_to_replace(self.replace_partition, templated.flag(self.overwrite, "overwrite")),
+                templated.flag(self.allow_empty, "allow_empty"),
+                templated.flag(self.merge_schema, "merge_schema"),
+            )
+            job = Job(query, target, attempt_for(context, self.retries, query, target))
+            return self.publish_once(context, job, location).to_json()

@@ -1,0 +1,47 @@
+"""What Airflow reads to discover this provider."""
+
+from typing import Any
+
+
+def _text(label: str, description: str, **schema: Any) -> dict[str, Any]:
+    return {"label": label, "description": description, "schema": {"type": ["string", "null"], **schema}}
+
+
+def get_provider_info() -> dict[str, Any]:
+    return {
+        "package-name": "airflow-provider-lance",
+        "name": "Lance",
+        "description": "Exactly-once Spark jobs over Lance tables, with heavy columns fetched late.",
+        "operators": [{"integration-name": "Lance", "python-modules": ["airflow_lance.operators"]}],
+        "hooks": [{"integration-name": "Lance", "python-modules": ["airflow_lance.hooks"]}],
+        "connection-types": [
+            {
+                "connection-type": "lance",
+                "hook-class-name": "airflow_lance.hooks.LanceHook",
+                "hook-name": "Lance",
+                "ui-field-behaviour": {
+                    "hidden-fields": ["schema", "port"],
+                    "relabeling": {
+                        "host": "Endpoint",
+                        "login": "Access key ID",
+                        "password": "Secret access key",
+                    },
+                    "placeholders": {
+                        "host": "Empty for AWS, or such as https://minio.example.com:9000",
+                        "extra": '{"any_other_lance_storage_option": "value"}',
+                    },
+                },
+                "conn-fields": {
+                    "region": _text("Region", "Such as eu-west-1."),
+                    "session_token": _text("Session token", "For temporary keys.", format="password"),
+                    "addressing_style": _text(
+                        "Addressing style",
+                        "Path for MinIO and most others; virtual (bucket.host) for TOS.",
+                        enum=["path", "virtual"],
+                        default="path",
+                    ),
+                    "test_uri": _text("Test URI", "A bucket or table for the connection test to list."),
+                },
+            }
+        ],
+    }

@@ -1,0 +1,74 @@
+"""Reads operator arguments, which a template turns into strings."""
+
+import ast
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, date, datetime
+
+from airflow.sdk.exceptions import AirflowFailException
+from jinja2 import UndefinedError
+from pydantic import TypeAdapter, ValidationError
+
+from lance_late_fetch.errors import JobError, LateFetchError
+from lance_late_fetch.snapshot import Pin
+
+_DATE_VARIABLES = ("'ds", "'ts", "'logical_date'", "'data_interval_")
+
+
+def is_unset(value: object) -> bool:
+    """An optional run parameter renders as "None" or as nothing."""
+    return value is None or (isinstance(value, str) and value.strip() in ("", "None"))
+
+
+def flag(value: object, name: str) -> bool:
+    try:
+        return not is_unset(value) and TypeAdapter(bool).validate_python(str(value).strip())
+    except ValidationError:
+        raise JobError(f"{name} is {value!r}. Give True or False.") from None
+
+
+def moment(value: object, name: str) -> datetime:
+    """A time without a zone is UTC, as elsewhere in Airflow."""
+    try:
+        parsed = datetime.fromisoformat(value.isoformat() if isinstance(value, date) else str(value).strip())
+    except ValueError:
+        raise JobError(f"{name} is {value!r}. Give a time such as 2026-01-03T00:00:00Z.") from None
+    return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+
+
+def pin(value: object, name: str) -> Pin:
+    if isinstance(value, str) and value.lstrip().startswith("{"):  # from xcom_pull in Jinja
+        try:
+            value = json.loads(value) if value.lstrip().startswith('{"') else ast.literal_eval(value.strip())
+        except (ValueError, SyntaxError):
+            raise JobError(f"{name} is not a pin. Give the output of a LanceSnapshotOperator.") from None
+    if is_unset(value):
+        raise JobError(
+            f"The pin for {name} is missing from XCom: its LanceSnapshotOperator was skipped, marked as "
+            "done without running, or its XCom was deleted. Clear that task, so that it pins a version."
+        )
+    if not isinstance(value, Mapping) or not {"uri", "version"} <= value.keys():
+        raise JobError(
+            f"{name} is not a pin, so a retry could read other data. "
+            "Pin the table with LanceSnapshotOperator, and pass that task's `.output`."
+        )
+    return Pin.from_json(value)
+
+
+@contextmanager
+def failing_at_once() -> Iterator[None]:
+    """Skips Airflow's retries for an error that they cannot mend."""
+    try:
+        yield
+    except LateFetchError as error:
+        if error.retryable:
+            raise
+        raise AirflowFailException(str(error)) from None
+    except UndefinedError as error:
+        if not any(variable in str(error) for variable in _DATE_VARIABLES):
+            raise
+        raise AirflowFailException(
+            f"A template needs the run's date, but this run has no logical date ({error}). "
+            "Trigger it with one, or take the value from a parameter."
+        ) from None

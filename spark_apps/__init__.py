@@ -1,0 +1,1 @@
+"""The file that is handed to spark-submit."""

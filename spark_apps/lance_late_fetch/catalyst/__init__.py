@@ -1,0 +1,1 @@
+"""Plan rewriting. The only package that touches Spark's JVM objects."""

@@ -1,0 +1,136 @@
+"""Replaces the stand-ins of a plan by real scans, each as narrow as Catalyst's optimiser allows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from pyspark.sql import DataFrame, SparkSession
+
+from lance_late_fetch.catalyst import jvm, leaves
+from lance_late_fetch.catalyst.filters import lance_filter
+from lance_late_fetch.catalyst.jvm import Node
+from lance_late_fetch.catalyst.leaves import Leaf
+from lance_late_fetch.storage.scan import Form, ScanColumn
+from lance_late_fetch.storage.source import Source
+
+
+@dataclass(frozen=True)
+class Need:
+    """What a plan needs of one leaf."""
+
+    source: Source
+    columns: tuple[ScanColumn, ...]
+    filters: tuple[str, ...]
+    limit: int | None
+    #: The key of each column's attribute in the plan.
+    keys: tuple[int, ...]
+
+
+#: Makes the scan for a need, with its size in bytes for the planner.
+ScanBuilder = Callable[[Need], tuple[DataFrame, int]]
+
+
+@dataclass(frozen=True)
+class _Use:
+    positions: set[int]
+    filters: list[str]
+    limit: int | None
+
+
+def bind(
+    spark: SparkSession, plan: Node, plan_leaves: list[Leaf], build: ScanBuilder
+) -> tuple[Node, list[Need]]:
+    """Swaps leaves in the analysed plan, since an optimised one cannot always be analysed again."""
+    by_id = {leaf.node.rdd().id(): leaf for leaf in plan_leaves}
+    execution = jvm.frame_of(spark, plan)._jdf.queryExecution()
+    uses: dict[int, list[_Use]] = {}
+    for rdd_id, use in _uses(execution.optimizedPlan(), by_id, limit=None):
+        uses.setdefault(rdd_id, []).append(use)
+
+    swaps, needs = [], []
+    for node in jvm.nodes(execution.analyzed()):
+        leaf = by_id.get(rdd_id := leaves.rdd_id(node))
+        if leaf is None or rdd_id not in uses:  # a leaf that the optimiser removes is never run
+            continue
+        positions = sorted(set().union(*(use.positions for use in uses[rdd_id])))
+        need = _need(leaf, node, positions, uses[rdd_id])
+        needs.append(need)
+        swaps.append((node, _scan_node(spark, node, positions, *build(need))))
+    return execution.analyzed().transformUpWithSubqueries(jvm.scala_map(swaps)), needs
+
+
+def _need(leaf: Leaf, node: Node, positions: list[int], uses: list[_Use]) -> Need:
+    """The optimiser may have copied a leaf. Then it gets every use's columns, and their common filters."""
+    filters = [text for text in uses[0].filters if all(text in use.filters for use in uses)]
+    limits = [use.limit for use in uses if use.limit is not None and len(use.filters) == len(filters)]
+    # `a = 1` makes the `a IS NOT NULL` that Catalyst adds needless, and keeps Lance's plan simple.
+    needless = {f"{text.partition('` ')[0]}` IS NOT NULL" for text in filters if not text.endswith(" NULL")}
+    return Need(
+        leaf.source,
+        tuple(leaf.columns[position] for position in positions),
+        tuple(text for text in filters if text not in needless),
+        max(limits) if len(limits) == len(uses) else None,
+        tuple(jvm.key(node.output().apply(position)) for position in positions),
+    )
+
+
+def _uses(node: Node, by_id: dict[int, Leaf], limit: int | None) -> Iterator[tuple[int, _Use]]:
+    """Finds each leaf with the projections and filters right above it."""
+    above = []
+    while node.nodeName() in ("Project", "Filter"):
+        above.append(node)
+        node = node.child()
+    for step in (*above, node):
+        for subquery in jvm.items(step.subqueries()):
+            yield from _uses(subquery, by_id, None)
+    if (rdd_id := leaves.rdd_id(node)) is not None and rdd_id in by_id:
+        yield rdd_id, _use(node, by_id[rdd_id], above, limit)
+    limit = node.limitExpr().eval(None) if node.nodeName() == "LocalLimit" else None
+    for child in jvm.items(node.children()):
+        yield from _uses(child, by_id, limit)
+
+
+def _use(node: Node, leaf: Leaf, above: list[Node], limit: int | None) -> _Use:
+    keys = [jvm.key(attribute) for attribute in jvm.items(node.output())]
+    fields = {
+        k: c.column.field
+        for k, c in zip(keys, leaf.columns, strict=True)
+        if c.column and c.form is Form.VALUE
+    }
+    used = {jvm.key(a) for a in jvm.items((above[0] if above else node).output())}
+    filters, may_push = [], True
+    for step in reversed(above):
+        used |= {jvm.key(a) for a in jvm.items(step.references().toSeq())}
+        # Dropping rows below `rand()` or an id generator would change what it gives to the other rows.
+        may_push = may_push and all(
+            expression.deterministic() for expression in jvm.items(step.expressions())
+        )
+        if step.nodeName() == "Filter":
+            texts = [
+                lance_filter(part, fields) if may_push else None for part in _conjuncts(step.condition())
+            ]
+            filters += [text for text in texts if text]
+            limit = limit if all(texts) else None
+    return _Use({index for index, key in enumerate(keys) if key in used}, filters, limit)
+
+
+def _conjuncts(predicate: Node) -> list[Node]:
+    if predicate.nodeName() == "And":
+        return _conjuncts(predicate.left()) + _conjuncts(predicate.right())
+    return [predicate]
+
+
+def _scan_node(spark: SparkSession, leaf: Node, positions: list[int], scan: DataFrame, size: int) -> Node:
+    attributes = jvm.items(leaf.output())
+    # The scan has one column even if the plan needs none, because Arrow batches carry no bare row count.
+    read = [attributes[p] for p in positions] or jvm.items(jvm.analyzed(scan).output())
+    node = leaves.logical_rdd(spark, read, scan._jdf.queryExecution().toRdd(), size)
+    return jvm.project([a if i in positions else _unread(a) for i, a in enumerate(attributes)], node)
+
+
+def _unread(attribute: Node) -> Node:
+    """Pruned again by the optimiser. Were it not, an error is better than a null."""
+    message = jvm.literal(f"Late fetch did not expect the plan to read column {attribute.name()}")
+    failure = jvm.expression(
+        "Cast", jvm.expression("RaiseError", message), attribute.dataType(), jvm.option("UTC")
+    )
+    return jvm.alias(failure, attribute.name(), attribute.exprId())

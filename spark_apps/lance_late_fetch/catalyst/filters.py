@@ -1,0 +1,108 @@
+"""Translates a Catalyst predicate into a Lance filter, only where both give the same rows.
+
+Floats stay out, because the two order NaN and -0.0 differently. So do casts and functions.
+"""
+
+from collections.abc import Mapping
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+
+import pyarrow as pa
+from pyarrow import types
+
+from lance_late_fetch.catalyst import jvm
+from lance_late_fetch.catalyst.jvm import Node
+from lance_late_fetch.storage.arrow_types import has_blob, is_text
+
+_OPERATORS = {
+    "EqualTo": "=",
+    "LessThan": "<",
+    "LessThanOrEqual": "<=",
+    "GreaterThan": ">",
+    "GreaterThanOrEqual": ">=",
+}
+_MIRRORED = {"=": "=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
+_LONGEST_LIST = 1000
+_EPOCH = datetime(1970, 1, 1)  # noqa: DTZ001
+_TIMESTAMP_DIGITS = {"s": 0, "ms": 3, "us": 6}
+# Lance reads a timestamp literal as nanoseconds first, which span little more than these years.
+_FIRST_YEAR, _LAST_YEAR = 1700, 2200
+
+
+def lance_filter(predicate: Node, fields: Mapping[int, pa.Field]) -> str | None:
+    """`fields` has the Lance field of each attribute that is a plain source column."""
+    kind, children = predicate.nodeName(), jvm.items(predicate.children())
+    if kind in ("And", "Or"):
+        left, right = (lance_filter(child, fields) for child in children)
+        return f"({left} {kind.upper()} {right})" if left and right else None
+    negated = kind == "Not"
+    if negated:
+        predicate = children[0]
+        kind, children = predicate.nodeName(), jvm.items(predicate.children())
+
+    operator = _OPERATORS.get(kind)
+    if operator and children[0].nodeName() == "Literal":
+        operator, children = _MIRRORED[operator], children[::-1]
+    subject = children[0] if children else predicate
+    field = fields.get(jvm.key(subject)) if subject.nodeName() == "AttributeReference" else None
+    if field is None or "`" in field.name or has_blob(field) or not _is_comparable(field.type):
+        return None
+    column = f"`{field.name}`"
+
+    if kind == "AttributeReference":
+        return f"{column} = {str(not negated).lower()}"
+    if kind in ("IsNull", "IsNotNull"):
+        return f"{column} IS {'NULL' if (kind == 'IsNull') != negated else 'NOT NULL'}"
+    if kind == "InSet":
+        values = jvm.items(predicate.hset().toSeq()) if predicate.hset().size() <= _LONGEST_LIST else [None]
+    elif (kind == "In" or operator) and all(child.nodeName() == "Literal" for child in children[1:]):
+        values = [child.value() for child in children[1:]]
+    else:
+        return None
+    literals = [text for value in values if (text := _literal(value, field.type))]
+    if not values or len(literals) < len(values):
+        return None
+    if operator is None:
+        return f"{column} {'NOT IN' if negated else 'IN'} ({', '.join(sorted(literals))})"
+    if negated:
+        return f"{column} != {literals[0]}" if operator == "=" else None
+    return f"{column} {operator} {literals[0]}"
+
+
+def _is_comparable(kind: pa.DataType) -> bool:
+    if types.is_timestamp(kind):
+        return kind.unit in _TIMESTAMP_DIGITS and kind.tz in (None, "UTC")
+    return is_text(kind) or any(test(kind) for test in (types.is_integer, types.is_boolean, types.is_date32))
+
+
+def _literal(value: Node, kind: pa.DataType) -> str | None:
+    if value is None:
+        return None
+    if types.is_boolean(kind):
+        return str(value).lower()
+    if is_text(kind):
+        return _text(bytes(value.getBytes()))
+    if types.is_integer(kind):
+        number = value if isinstance(value, int) else int(Decimal(value.toString()))
+        signed = types.is_signed_integer(kind)
+        # Lance parses a sign apart from its number, and reads only what fits a signed 64-bit integer.
+        limit = 2 ** min(kind.bit_width - signed, 63)
+        return str(number) if (-limit if signed else -1) < number < limit else None
+    try:
+        moment = _EPOCH + (timedelta(days=value) if types.is_date32(kind) else timedelta(microseconds=value))
+    except OverflowError:
+        return None
+    if not _FIRST_YEAR <= moment.year <= _LAST_YEAR:
+        return None
+    if types.is_date32(kind):
+        return f"date '{date.isoformat(moment)}'"
+    digits = _TIMESTAMP_DIGITS[kind.unit]
+    return None if value % 10 ** (6 - digits) else f"timestamp({digits}) '{moment.isoformat(' ')}'"
+
+
+def _text(data: bytes) -> str | None:
+    text = data.decode(errors="replace")
+    # Lance's parser treats a backslash before a quote, and a doubled quote, each in more than one way.
+    if text.encode() != data or "\\" in text or "''" in text or "\0" in text:
+        return None
+    return "'" + text.replace("'", "''") + "'"

@@ -1,0 +1,211 @@
+"""Rewrites expressions so that they use companions in place of a column that Spark should not hold.
+
+`md5(html)` above a shuffle would drag the HTML through it, and a nanosecond timestamp does not fit
+Spark's microseconds. Both are replaced by small values that the scan provides.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import reduce
+
+import pyarrow as pa
+
+from lance_late_fetch.catalyst import jvm
+from lance_late_fetch.catalyst.jvm import Node
+from lance_late_fetch.catalyst.lineage import NOTHING, Derivation, Lineage, Threaded, Wanted
+from lance_late_fetch.storage.arrow_types import has_blob, is_bytes, is_nanosecond, is_text, plain_type
+from lance_late_fetch.storage.scan import Form
+
+# None of these can fail, so computing them for rows that the query later drops is harmless.
+_MEASURES = {"Md5", "Sha1", "Sha2", "Crc32", "XxHash64", "Murmur3Hash", "Length", "OctetLength", "Size"}
+_STEPS = {"Lower", "Upper", "StringTrim", "StringTrimLeft", "StringTrimRight", "Substring"}
+_TO_BINARY = ("Cast", "binary")
+
+_COMPARISONS = {
+    "EqualTo",
+    "EqualNullSafe",
+    "LessThan",
+    "LessThanOrEqual",
+    "GreaterThan",
+    "GreaterThanOrEqual",
+}
+_BY_ORDER = {*_COMPARISONS, "In", "SortOrder", "Rank", "DenseRank", "PercentRank", "WindowSpecDefinition"}
+_COARSER_THAN_MICROS = {"Hour", "Minute", "Second", "TruncTimestamp"}
+_TIMESTAMPS = {"timestamp", "timestamp_ntz"}
+_DIGESTIBLE = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+_OUTER = "OuterReference"
+
+Path = tuple[tuple[Hashable, ...], ...]
+
+
+class Hoister:
+    """Rewrites the expressions of one plan node. What the scan does not provide yet is noted in `wanted`."""
+
+    def __init__(
+        self,
+        visible: Threaded,
+        wanted: Wanted,
+        subquery: Callable[[Node, Threaded], Node],
+    ) -> None:
+        self._special = {k: v for k, v in visible.lineage.items() if any(c.by_address for c in v.columns)}
+        self._visible, self._wanted, self._subquery = visible, wanted, subquery
+
+    def rewrite(self, expression: Node) -> Node:
+        """Returns the very same object if there is nothing to change."""
+        kind = expression.nodeName()
+        if kind in ("AttributeReference", "Literal", _OUTER):
+            return expression
+        if kind in ("Exists", "ListQuery", "ScalarSubquery"):
+            return self._subquery(expression, self._visible)
+        if kind == "Between" and self._special:
+            return self._between(expression)
+        children = jvm.items(expression.children())
+        replacement = self._replace(expression, kind, children) if self._special else None
+        if replacement is not None:
+            return replacement
+        return jvm.with_children(expression, children, [self.rewrite(child) for child in children])
+
+    def exact(self, expression: Node) -> Node:
+        """For use as a key: a nanosecond value as (microseconds, nanoseconds), anything else rewritten."""
+        return self._pair(expression) if self.is_nanosecond(expression) else self.rewrite(expression)
+
+    def is_nanosecond(self, expression: Node) -> bool:
+        return self._nanosecond(expression) is not None
+
+    def without_columns(self) -> "Hoister":
+        """One that only descends into subqueries."""
+        return Hoister(NOTHING, self._wanted, self._subquery)
+
+    def _replace(self, expression: Node, kind: str, children: list[Node]) -> Node | None:
+        if kind in ("IsNull", "IsNotNull") and self._lineage(children[0]):
+            is_null = self._companion(
+                children[0], Derivation.by_scan(Form.IS_NULL), expression, jvm.literal(True)
+            )
+            return is_null if kind == "IsNull" or is_null is expression else jvm.expression("Not", is_null)
+        if kind in _MEASURES:
+            return self._measure(expression)
+        if kind == "AggregateExpression" and not expression.isDistinct():
+            return self._count(expression, children)
+        if not any(map(self.is_nanosecond, children)):
+            return None
+        if kind in (*_COMPARISONS, "In"):
+            return expression.withNewChildren(jvm.seq(map(self._pair, children)))
+        if kind in _BY_ORDER or kind == "Count":
+            return expression.withNewChildren(jvm.seq(map(self.exact, children)))
+        if kind in _COARSER_THAN_MICROS or (kind == "Cast" and expression.dataType().typeName() == "date"):
+            return expression.withNewChildren(jvm.seq(map(self._micros, children)))
+        return None
+
+    def _between(self, between: Node) -> Node:
+        """Its two comparisons share the value through a reference, which hides the column."""
+        shared = between.replacement()
+        if shared.nodeName() != "With" or not shared.deterministic():
+            return self.rewrite(shared)
+        references = [(jvm.expression("CommonExpressionRef", d), d.child()) for d in jvm.items(shared.defs())]
+        spelled_out = shared.child().transformUp(jvm.scala_map(references))
+        rewritten = self.rewrite(spelled_out)
+        return between if rewritten is spelled_out else rewritten
+
+    def _count(self, aggregate: Node, children: list[Node]) -> Node | None:
+        """`count(html)` needs only to know where it is null."""
+        function, *filters = children
+        arguments = jvm.items(function.children())
+        if function.nodeName() != "Count" or len(arguments) != 1 or not self._lineage(arguments[0]):
+            return None
+        is_null = self.rewrite(jvm.expression("IsNull", arguments[0]))
+        one = jvm.literal(1)
+        counted = jvm.expression("If", is_null, jvm.null(one.dataType()), one)
+        rewritten = [function.withNewChildren(jvm.seq([counted])), *map(self.rewrite, filters)]
+        return aggregate.withNewChildren(jvm.seq(rewritten))
+
+    def _measure(self, expression: Node) -> Node | None:
+        chain = _chain(expression)
+        lineage = self._lineage(chain[0]) if chain else None
+        if chain is None or lineage is None or not any(column.is_heavy for column in lineage.columns):
+            return None
+        column, path, build = chain
+        form = _scan_form(path, lineage)
+        derivation = Derivation.by_scan(form) if form else Derivation(path, build=build)
+        return self._companion(column, derivation, expression, build(jvm.null(column.dataType())))
+
+    def _companion(self, column: Node, derivation: Derivation, original: Node, for_null: Node = None) -> Node:
+        lineage = self._lineage(column)
+        assert lineage is not None
+        if derivation not in lineage.derived:
+            for origin in lineage.columns:
+                self._wanted.setdefault((origin.source, origin.name), set()).add(derivation)
+            return original
+
+        def reference(key: int) -> Node:
+            found = self._visible.output[key]
+            return jvm.expression(_OUTER, found) if column.nodeName() == _OUTER else found
+
+        value = reference(lineage.derived[derivation])
+        keeps_null = derivation.form is not None and derivation.form is not Form.IS_NULL
+        if keeps_null or not lineage.padded:
+            return value
+        # Padding makes the companion null, where the function of a null may be something else.
+        absent = [jvm.expression("IsNull", reference(address)) for _, address in lineage.origins]
+        return jvm.expression("If", reduce(lambda a, b: jvm.expression("And", a, b), absent), for_null, value)
+
+    def _lineage(self, expression: Node) -> Lineage | None:
+        kind = expression.nodeName()
+        return self._special.get(jvm.key(expression)) if kind in ("AttributeReference", _OUTER) else None
+
+    def _nanosecond(self, expression: Node) -> Node | None:
+        """The nanosecond column that this is, if need be under a cast between kinds of timestamp."""
+        if not self._special:
+            return None
+        if expression.nodeName() == "Cast" and expression.dataType().typeName() in _TIMESTAMPS:
+            return self._nanosecond(expression.child())
+        lineage = self._lineage(expression)
+        found = lineage and any(is_nanosecond(column.field.type) for column in lineage.columns)
+        return expression if found else None
+
+    def _micros(self, expression: Node) -> Node:
+        column = self._nanosecond(expression)
+        if column is None:
+            return self.rewrite(expression)
+        micros = self._companion(column, Derivation.by_scan(Form.MICROS), column)
+        return expression.transformUp(jvm.scala_map([(column, micros)]))
+
+    def _pair(self, expression: Node) -> Node:
+        column, micros, nanos = self._nanosecond(expression), self._micros(expression), jvm.literal(0)
+        if column is not None:
+            nanos = self._companion(column, Derivation.by_scan(Form.NANOS), nanos)
+        members = [jvm.literal("micros"), micros, jvm.literal("nanos"), nanos]
+        pair = jvm.expression("CreateNamedStruct", jvm.seq(members))
+        return jvm.expression("If", jvm.expression("IsNull", micros), jvm.null(pair.dataType()), pair)
+
+
+def _chain(expression: Node) -> tuple[Node, Path, Callable[[Node], Node]] | None:
+    """Splits `f(g(column), constants)` into the column, a description, and a way to build it anew."""
+    path: list[tuple[Hashable, ...]] = []
+    node = expression
+    while (kind := node.nodeName()) not in ("AttributeReference", _OUTER):
+        children = jvm.items(node.children())
+        variable = [child for child in children if not child.foldable()]
+        if kind == "Cast" and node.dataType().typeName() == "binary":
+            if node.child().dataType().typeName() != "string":
+                return None
+            path.append(_TO_BINARY)
+        elif len(variable) == 1 and (kind in _STEPS or node is expression):
+            path.append((kind, *(None if child is variable[0] else child.sql() for child in children)))
+        else:
+            return None
+        node = variable[0]
+    column = node
+    return column, tuple(path), lambda other: expression.transformUp(jvm.scala_map([(column, other)]))
+
+
+def _scan_form(path: Path, lineage: Lineage) -> Form | None:
+    fields = [column.field for column in lineage.columns]
+    if not all(is_text(plain_type(f.type)) or is_bytes(plain_type(f.type)) for f in fields):
+        return None
+    first, rest = path[0], path[1:]
+    if rest not in ((), (_TO_BINARY,)):
+        return None
+    if first[0] in ("Length", "OctetLength"):
+        return Form.CHARACTERS if first[0] == "Length" and not rest else Form.BYTES
+    if any(has_blob(f) or f.type not in _DIGESTIBLE for f in fields):
+        return None  # Lance's own functions would see the stored form
+    return {("Md5", None): Form.MD5, ("Sha2", None, "256"): Form.SHA256}.get(first)

@@ -1,0 +1,133 @@
+"""Catalyst's trees through Py4J."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
+
+from py4j.java_gateway import JavaClass
+from pyspark import SparkContext
+from pyspark.sql import DataFrame, SparkSession
+
+#: A JVM object: a plan node, an expression, a Scala collection.
+Node = Any
+
+_PACKAGE = "org.apache.spark.sql"
+
+
+def java_class(name: str) -> Node:
+    return _java_class(name, SparkContext._gateway)
+
+
+@cache
+def _java_class(name: str, gateway: Node) -> Node:
+    # Spelling the name out through `jvm.org.apache...` costs a round trip for each part.
+    return JavaClass(name, gateway._gateway_client)
+
+
+def catalyst(name: str) -> Node:
+    return java_class(f"{_PACKAGE}.catalyst.{name}")
+
+
+def scala_object(name: str) -> Node:
+    return getattr(catalyst(f"{name}$"), "MODULE$")
+
+
+def items(sequence: Node) -> list[Node]:
+    return [sequence.apply(index) for index in range(sequence.size())]
+
+
+def seq(values: Iterable[Node]) -> Node:
+    return java_class("org.apache.spark.api.python.PythonUtils").toSeq(list(values))
+
+
+def option(value: Node = None) -> Node:
+    return java_class("scala.Option").apply(value)
+
+
+def is_a(node: Node, name: str) -> bool:
+    return bool(catalyst(name)._java_lang_class.isInstance(node))
+
+
+def new(name: str, *arguments: Node) -> Node:
+    """Builds a case class, with defaults for the arguments that later Spark releases have added."""
+    return catalyst(name)(*arguments, *_defaults(catalyst(name), len(arguments)))
+
+
+@cache
+def _defaults(cls: Node, given: int) -> list[Node]:
+    count = max(constructor.getParameterCount() for constructor in cls._java_lang_class.getConstructors())
+    return [getattr(cls, f"$lessinit$greater$default${n}")() for n in range(given + 1, count + 1)]
+
+
+def copy(node: Node, changes: dict[int, Node]) -> Node:
+    """A tree node with some of its constructor's arguments, by position, replaced."""
+    gateway: Node = SparkContext._gateway
+    arguments = gateway.new_array(java_class("java.lang.Object"), node.productArity())
+    for index in range(len(arguments)):
+        arguments[index] = changes[index] if index in changes else node.productElement(index)
+    return node.makeCopy(arguments)
+
+
+def with_children(node: Node, old: list[Node], new: list[Node]) -> Node:
+    unchanged = all(before is after for before, after in zip(old, new, strict=True))
+    return node if unchanged else node.withNewChildren(seq(new))
+
+
+def scala_map(pairs: Iterable[tuple[Node, Node]]) -> Node:
+    """Scala's maps are partial functions, so one can serve as a rule for `transform`."""
+    mapping = java_class("java.util.HashMap")()
+    for key, value in pairs:
+        mapping.put(key, value)
+    return java_class("org.apache.spark.api.python.PythonUtils").toScalaMap(mapping)
+
+
+def key(named: Node) -> int:
+    return int(named.exprId().id())
+
+
+def alias(expression: Node, name: str, expression_id: Node = None) -> Node:
+    if expression_id is None:
+        expression_id = catalyst("expressions.NamedExpression").newExprId()
+    return catalyst("expressions.Alias")(expression, name, expression_id, seq([]), option(), seq([]))
+
+
+def attribute(name: str, data_type: Node) -> Node:
+    return alias(null(data_type), name).toAttribute()
+
+
+def expression(name: str, *arguments: Node) -> Node:
+    return catalyst(f"expressions.{name}")(*arguments)
+
+
+def null(data_type: Node) -> Node:
+    return expression("Literal", None, data_type)
+
+
+def literal(value: str | int | bool) -> Node:
+    return scala_object("expressions.Literal").apply(value)
+
+
+def unaliased(named: Node) -> Node:
+    while named.nodeName() in ("Alias", "PipeExpression"):
+        named = named.child()
+    return named
+
+
+def project(columns: Iterable[Node], child: Node) -> Node:
+    return catalyst("plans.logical.Project")(seq(columns), child)
+
+
+def nodes(plan: Node) -> Iterator[Node]:
+    """Every node of a plan, those of its subqueries too."""
+    yield plan
+    for child in (*items(plan.children()), *items(plan.subqueries())):
+        yield from nodes(child)
+
+
+def analyzed(frame: DataFrame) -> Node:
+    return frame._jdf.queryExecution().analyzed()
+
+
+def frame_of(spark: SparkSession, plan: Node) -> DataFrame:
+    package = f"{_PACKAGE}.classic" if int(spark.version.split(".")[0]) >= 4 else _PACKAGE
+    return DataFrame(java_class(f"{package}.Dataset").ofRows(spark._jsparkSession, plan), spark)

@@ -1,0 +1,72 @@
+"""Stand-ins for Lance scans. Catalyst cannot prune a Python scan, so it plans over these first."""
+
+from dataclasses import dataclass, field
+from functools import cache
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.pandas.types import from_arrow_type
+
+from lance_late_fetch.catalyst import jvm
+from lance_late_fetch.catalyst.jvm import Node
+from lance_late_fetch.storage.scan import Form, ScanColumn
+from lance_late_fetch.storage.source import Source
+
+_RDD = "org.apache.spark.sql.execution.LogicalRDD"
+_LONG_BYTES = 8
+
+
+@dataclass
+class Leaf:
+    """One place in a plan that reads a source. Its empty RDD's id finds it again after optimisation."""
+
+    source: Source
+    node: Node
+    #: What each of the node's attributes holds.
+    columns: list[ScanColumn]
+    attributes: list[Node] = field(default_factory=list)
+
+
+def source_columns(source: Source) -> list[ScanColumn]:
+    return [ScanColumn(Form.VALUE, column) for column in source.columns.values()]
+
+
+def stand_in(spark: SparkSession, source: Source) -> tuple[int, DataFrame]:
+    """A DataFrame with a source's columns, and the id that marks it in a plan."""
+    attributes = [
+        jvm.attribute(name, spark_data_type(column.type))
+        for name, column in zip(source.columns, source_columns(source), strict=True)
+    ]
+    node = empty_leaf(spark, attributes)
+    return node.rdd().id(), jvm.frame_of(spark, node)
+
+
+def empty_leaf(spark: SparkSession, attributes: list[Node]) -> Node:
+    return logical_rdd(spark, attributes, spark.sparkContext._jsc.emptyRDD().rdd(), size=None)
+
+
+def logical_rdd(spark: SparkSession, attributes: list[Node], rdd: Node, size: int | None) -> Node:
+    cls, session = jvm.java_class(_RDD), spark._jsparkSession
+    statistics = None
+    if size is not None:  # Statistics cannot be built through Py4J, but a range of that size has them
+        statistics = session.range(max(1, size // _LONG_BYTES)).logicalPlan().computeStats()
+    partitioning = jvm.catalyst("plans.physical.UnknownPartitioning")(0)
+    arguments = [jvm.seq(attributes), rdd, partitioning, jvm.seq([]), False]
+    count = cls._java_lang_class.getConstructors()[0].getParameterCount()
+    if int(spark.version.split(".")[0]) >= 4:
+        arguments.append(jvm.option())  # the stream that it reads
+    arguments += [session, jvm.option(statistics), jvm.option()]
+    return cls(*arguments, *[False] * (count - len(arguments)))
+
+
+def rdd_id(node: Node) -> int | None:
+    return int(node.rdd().id()) if node.nodeName() == "LogicalRDD" else None
+
+
+def spark_data_type(kind: pa.DataType) -> Node:
+    return _parse_type(jvm.java_class("org.apache.spark.sql.types.DataType"), kind)
+
+
+@cache
+def _parse_type(data_type: Node, kind: pa.DataType) -> Node:
+    return data_type.fromJson(from_arrow_type(kind, prefer_timestamp_ntz=True).json())

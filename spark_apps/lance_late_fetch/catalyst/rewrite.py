@@ -1,0 +1,57 @@
+"""From a query over stand-ins to one over real scans that returns addresses for its heavy columns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pyspark.sql import DataFrame
+
+from lance_late_fetch.catalyst import jvm, statement
+from lance_late_fetch.catalyst.bind import Need, ScanBuilder, bind
+from lance_late_fetch.catalyst.jvm import Node
+from lance_late_fetch.catalyst.thread import thread
+from lance_late_fetch.storage.source import Column, Source
+
+
+@dataclass(frozen=True)
+class ResultColumn:
+    name: str
+    #: The source columns that it passes through unchanged. Empty if it is computed.
+    origins: tuple[Column, ...]
+    #: Whether the query can make it null where its origins are not.
+    padded: bool
+    #: The light frame's column that holds its values, or else one with addresses for each origin.
+    carried: str | None
+    addresses: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    light: DataFrame
+    columns: list[ResultColumn]
+    needs: list[Need]
+    is_ordered: bool
+
+
+def rewrite(
+    frame: DataFrame, sources: Mapping[int, Source], build: ScanBuilder, *, late: bool = True
+) -> Rewritten:
+    spark, plan = frame.sparkSession, statement.prepared(frame)
+    threaded, plan_leaves = thread(spark, plan, sources)
+    top: dict[int, Node] = {}
+
+    def selected(key: int) -> str:
+        if key not in top:
+            top[key] = jvm.alias(threaded.output[key], f"c{len(top)}")
+        return str(top[key].name())
+
+    columns = []
+    for name, attribute in zip(frame.columns, jvm.items(plan.output()), strict=True):
+        known = threaded.lineage.get(key := jvm.key(attribute))
+        origins, padded = (tuple(known.columns), known.padded) if known else ((), True)
+        if late and known and any(column.by_address for column in origins):
+            addresses = tuple(selected(address) for _, address in known.origins)
+            columns.append(ResultColumn(name, origins, padded, None, addresses))
+        else:
+            columns.append(ResultColumn(name, origins, padded, selected(key)))
+    bound, needs = bind(spark, jvm.project(top.values(), threaded.plan), plan_leaves, build)
+    return Rewritten(jvm.frame_of(spark, bound), columns, needs, statement.is_ordered(plan))

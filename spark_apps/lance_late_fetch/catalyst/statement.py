@@ -1,0 +1,70 @@
+"""Questions about the query as the user wrote it."""
+
+import re
+
+from pyspark.errors import ParseException
+from pyspark.sql import DataFrame, SparkSession
+
+from lance_late_fetch.catalyst import jvm
+from lance_late_fetch.catalyst.jvm import Node
+from lance_late_fetch.errors import JobError
+
+_TRAILING_SEMICOLON = re.compile(r";(\s|;|--[^\n]*+|/\*(?:(?!\*/).)*+\*/)*+\Z", re.DOTALL)
+_KEEPS_ORDER = {"Project", "Filter", "GlobalLimit", "LocalLimit", "Offset", "SubqueryAlias", "PipeOperator"}
+_CLOCKS = {"CurrentTimestamp", "Now", "CurrentDate", "LocalTimestamp", "CurrentTime"}
+
+
+def require_query(spark: SparkSession, sql: str) -> None:
+    """`spark.sql` would run a DROP or an INSERT at once, so the grammar is asked first."""
+    parser = spark._jsparkSession.sessionState().sqlParser()
+
+    def parses(method: Node, text: str) -> bool:
+        try:
+            method(text)
+        except ParseException as error:
+            # The grammar took it. Such a marker is bound before `spark.sql` builds the plan.
+            return "UNEXPECTED_USE_OF_PARAMETER_MARKER" in str(error)
+        return True
+
+    if not any(parses(parser.parseQuery, text) for text in (_TRAILING_SEMICOLON.sub("", sql), sql)):
+        parser.parsePlan(sql)  # a syntax error is best told by Spark
+        raise JobError(
+            "The SQL is not a query. Give one SELECT: the job itself writes its result to the target."
+        )
+
+
+def prepared(frame: DataFrame) -> Node:
+    """The analysed plan with CTEs inlined, and the clock read once for both optimisations."""
+    inlined = jvm.new("optimizer.InlineCTE").apply(jvm.analyzed(frame))
+    return jvm.scala_object("optimizer.ComputeCurrentTime").apply(inlined)
+
+
+def is_ordered(plan: Node) -> bool:
+    while (kind := plan.nodeName()) in _KEEPS_ORDER or kind == "WithCTE":
+        plan = plan.children().last()
+    return bool(kind == "Sort")
+
+
+def unrepeatable_parts(frame: DataFrame) -> list[str]:
+    """What could give another result when the same query runs again on the same versions."""
+    plan = jvm.analyzed(frame)
+    found = set()
+
+    def search(expression: Node) -> None:
+        children = jvm.items(expression.children())
+        is_cause = not expression.deterministic() and all(child.deterministic() for child in children)
+        if expression.nodeName() in _CLOCKS or (
+            is_cause and not jvm.is_a(expression, "expressions.PlanExpression")
+        ):
+            found.add(f"{expression.prettyName()}()")
+        for child in children:
+            search(child)
+
+    reads_clock = plan.containsPattern(jvm.catalyst("trees.TreePattern").CURRENT_LIKE())
+    for node in jvm.nodes(plan):
+        if node.nodeName() == "Sample":
+            found.add("TABLESAMPLE")
+        if reads_clock or not node.deterministic():
+            for expression in jvm.items(node.expressions()):
+                search(expression)
+    return sorted(found)

@@ -1,0 +1,50 @@
+"""What a query will do, for people to read."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class ScanSummary:
+    source: str
+    columns: list[str]
+    filters: list[str]
+    limit: int | None
+
+
+@dataclass(frozen=True)
+class Explanation:
+    late_columns: list[str]
+    #: Heavy columns that the query uses but does not fetch late, with the reason.
+    not_late: dict[str, str]
+    #: Those of them whose values cross a shuffle.
+    shuffled_columns: list[str]
+    scans: list[ScanSummary]
+    joins: list[str]
+    warnings: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        return cls(**{**data, "scans": [ScanSummary(**scan) for scan in data["scans"]]})
+
+    def lines(self) -> list[str]:
+        lines = [
+            f"Late: {column} stays out of the shuffle and is fetched last." for column in self.late_columns
+        ]
+        lines += [f"Not late: {column} {reason}" for column, reason in self.not_late.items()]
+        lines = lines or ["The query uses no heavy column, so there is nothing to fetch late."]
+        for scan in self.scans:
+            pushed = (
+                f"Lance applies {' AND '.join(scan.filters)}" if scan.filters else "No filter reaches Lance"
+            )
+            limit = f" and stops at {scan.limit} rows" if scan.limit is not None else ""
+            lines.append(
+                f"Scan of {scan.source} reads {', '.join(scan.columns) or 'no column'}. {pushed}{limit}."
+            )
+        if self.joins:
+            lines.append(f"Joins, before Spark adapts them to the data: {', '.join(self.joins)}.")
+        return lines + [f"Warning: {warning}" for warning in self.warnings]

@@ -1,0 +1,1 @@
+"""The driver: plans a job, runs it on Spark and publishes it."""

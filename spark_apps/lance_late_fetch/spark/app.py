@@ -1,0 +1,76 @@
+"""The driver process."""
+
+import contextlib
+import logging
+import os
+import pickle
+import threading
+import time
+import traceback
+import warnings
+from importlib.resources import files
+
+from pyspark.logger import PySparkLogger
+
+from lance_late_fetch import events, handover
+from lance_late_fetch.catalyst.launch import submitted_conf
+from lance_late_fetch.errors import LateFetchError, TransientError, brief
+from lance_late_fetch.job import Job
+from lance_late_fetch.location import Location, redact
+from lance_late_fetch.spark.run import explain, run
+from lance_late_fetch.spark.session import start_session
+from lance_late_fetch.storage.ledger import Ledger
+
+_WATCH_SECONDS = 0.1
+
+
+def main() -> int:
+    threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
+    warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")
+    job: Job = pickle.loads(files("lance_late_fetch").joinpath(handover.JOB_FILE).read_bytes())
+    conf, sealed = submitted_conf(withheld=handover.SECRETS_PROPERTY)
+    credentials = handover.unseal(sealed or os.environ.pop(handover.SECRETS_VARIABLE))
+    _log_as_events(credentials.secrets)
+    try:
+        spark = start_session(conf)
+        if job.target is None:
+            events.emit("explanation", explain(spark, job.query, credentials).to_json())
+        else:
+            events.emit("receipt", run(spark, job.query, job.target, job.attempt, credentials).to_json())
+    except Exception as error:  # noqa: BLE001  Whatever it is, the launcher must hear it, without secrets.
+        if not isinstance(error, LateFetchError):
+            print(redact(traceback.format_exc(), credentials.secrets))
+        known = error if isinstance(error, LateFetchError) else TransientError(_summary(error))
+        failure = {"message": redact(str(known), credentials.secrets), "retryable": known.retryable}
+        events.emit("failure", failure)
+        if sealed and job.target is not None:
+            with contextlib.suppress(OSError, ValueError):
+                ledger = Ledger(Location(job.target.uri, credentials.target))
+                ledger.put(handover.failure_path(job.attempt.run_key), failure)
+        return 1
+    return 0
+
+
+def _summary(error: Exception) -> str:
+    lines = [line for line in brief(error).splitlines() if not line.startswith("\t")]
+    return f"{type(error).__name__}: {' '.join(lines[:3])}"
+
+
+def _exit_with(parent: int) -> None:
+    """Without this, a driver whose JVM was killed could still commit."""
+    while os.getppid() == parent:
+        time.sleep(_WATCH_SECONDS)
+    os._exit(1)
+
+
+def _log_as_events(secrets: list[str]) -> None:
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            events.emit("log", {"level": record.levelno, "message": redact(record.getMessage(), secrets)})
+
+    logger = logging.getLogger("lance_late_fetch")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(Handler())
+    logger.propagate = False
+    # PySpark would print each error in the query once more, as JSON with a stack trace.
+    PySparkLogger.getLogger("SQLQueryContextLogger").disabled = True

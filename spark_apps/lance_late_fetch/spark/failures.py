@@ -1,0 +1,43 @@
+"""Finds the cause in an exception from Spark."""
+
+import re
+
+from py4j.protocol import Py4JJavaError
+from pyspark.errors import AnalysisException, PySparkException, PythonException
+
+from lance_late_fetch.errors import JobError, LateFetchError, TransientError
+
+_OWN_ERROR = re.compile(
+    r"^lance_late_fetch\.errors\.(JobError|TransientError): (.*?)(?=\n\n\tat |\n\tat |\Z)", re.M | re.S
+)
+_MISSING_MODULE = re.compile(r"No module named '(lance|pyarrow|numpy)'")
+_SQL_STATE = re.compile(r"SQLSTATE: (\w\w)")
+#: The classes of SQLSTATE that blame the query or the data: syntax, values, cardinality, raise_error.
+_FAULT_OF_THE_JOB = {"0A", "21", "22", "42", "P0"}
+_LONGEST_MESSAGE = 1500
+
+
+def diagnose(error: PySparkException | Py4JJavaError) -> LateFetchError:
+    text = str(error)
+    if own := _OWN_ERROR.search(text):
+        return (JobError if own[1] == "JobError" else TransientError)(own[2].strip())
+    if missing := _MISSING_MODULE.search(text):
+        return JobError(
+            f"The Python of Spark's workers has no module {missing[1]!r}. Install pylance and pyarrow on "
+            "every worker, or point spark.pyspark.python at an interpreter that has them."
+        )
+    if isinstance(error, AnalysisException):
+        return JobError(f"Spark cannot run the query. {_without_plan(error.getMessage() or text)}")
+    if isinstance(error, Py4JJavaError):
+        text = str(error.java_exception.getMessage())
+    lines = [line for line in text.partition("JVM stacktrace")[0].strip().splitlines() if line.strip()]
+    if isinstance(error, PythonException):
+        return TransientError(f"A Python worker failed: {lines[-1]}")
+    message = "\n".join(line for line in lines if not line.startswith("\t"))[:_LONGEST_MESSAGE]
+    state = _SQL_STATE.search(text)
+    kind = JobError if state and state[1] in _FAULT_OF_THE_JOB else TransientError
+    return kind(f"The Spark job failed: {message}")
+
+
+def _without_plan(message: str) -> str:
+    return message.strip().partition(";\n")[0][:_LONGEST_MESSAGE]

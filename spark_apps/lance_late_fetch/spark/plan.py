@@ -1,0 +1,155 @@
+"""Plans a query: which columns are late, and what the result looks like."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.pandas.types import to_arrow_type
+from pyspark.sql.types import DataType
+
+from lance_late_fetch.catalyst import leaves, physical, statement
+from lance_late_fetch.catalyst.bind import Need
+from lance_late_fetch.catalyst.physical import Physical
+from lance_late_fetch.catalyst.rewrite import ResultColumn, Rewritten, rewrite
+from lance_late_fetch.errors import JobError, choices
+from lance_late_fetch.explanation import Explanation, ScanSummary
+from lance_late_fetch.job import Query
+from lance_late_fetch.spark.scans import build_scan
+from lance_late_fetch.storage.arrow_types import fits, plain_type, spark_type
+from lance_late_fetch.storage.destination import check_names
+from lance_late_fetch.storage.scan import Form, ScanColumn
+from lance_late_fetch.storage.source import Column, Source
+from lance_late_fetch.storage.write import Lookup, Output
+
+
+@dataclass(frozen=True)
+class Plan:
+    #: The query's rows, with addresses in place of the late columns.
+    light: DataFrame
+    outputs: tuple[Output, ...]
+    #: For each address column of `light`, the bytes that a row fetches through it.
+    fetched_widths: dict[str, float]
+    is_ordered: bool
+    has_shuffle: bool
+    #: Whether Spark itself holds heavy values, because the query computes on them.
+    holds_heavy_values: bool
+    source_rows: int
+    explanation: Explanation
+
+
+def plan_query(spark: SparkSession, query: Query, sources: Mapping[str, Source]) -> Plan:
+    statement.require_query(spark, query.sql)
+    stand_ins = {}
+    for name, source in sources.items():
+        rdd_id, frame = leaves.stand_in(spark, source)
+        frame.createOrReplaceTempView(f"`{name.replace('`', '``')}`")
+        stand_ins[rdd_id] = source
+    plan = plan_frame(spark.sql(query.sql, args=dict(query.parameters)), stand_ins)
+    _require_late(query.require_late, sources, plan.explanation)
+    return plan
+
+
+def plan_frame(frame: DataFrame, stand_ins: Mapping[int, Source]) -> Plan:
+    check_names(frame.columns)
+    rewritten = rewrite(frame, stand_ins, partial(build_scan, frame.sparkSession))
+    sources = {source.name: source for source in stand_ins.values()}
+    outputs, widths = [], {}
+    for column, spark_field in zip(rewritten.columns, frame.schema, strict=True):
+        lookups = []
+        for origin, address in zip(column.origins, column.addresses, strict=False):
+            origin.require_readable()
+            lookups.append(Lookup(sources[origin.source].table, origin.name, address))
+            widths[address] = widths.get(address, 0.0) + origin.width
+        outputs.append(Output(_result_field(column, spark_field.dataType), column.carried, tuple(lookups)))
+    facts = physical.inspect(rewritten.light)
+    return Plan(
+        rewritten.light,
+        tuple(outputs),
+        widths,
+        rewritten.is_ordered,
+        facts.has_shuffle,
+        holds_heavy_values=any(_heavy_values(need) for need in rewritten.needs),
+        source_rows=sum(need.source.rows for need in rewritten.needs),
+        explanation=_explain(rewritten, facts, statement.unrepeatable_parts(frame)),
+    )
+
+
+def _result_field(column: ResultColumn, data_type: DataType) -> pa.Field:
+    """A column that is passed through keeps its source's field. A computed one may always be null."""
+    try:
+        computed = spark_type(to_arrow_type(data_type, timezone="UTC"))
+    except TypeError:
+        computed = None
+    if computed is None or "variant" in data_type.simpleString():
+        raise JobError(f"Lance has no type for column {column.name!r} ({data_type.simpleString()}). CAST it.")
+    fields = [origin.field for origin in column.origins]
+    if not fields:
+        return pa.field(column.name, computed)
+    nullable = column.padded or any(field.nullable for field in fields)
+    # The branches of a union may differ in ways that Spark cannot see.
+    for widest in fields:
+        if all(f.type == widest.type or _is_narrower(f.type, widest.type) for f in fields):
+            return widest.with_name(column.name).with_nullable(nullable)
+    if any(spark_type(field.type) is None for field in fields):
+        raise JobError(
+            f"Column {column.name!r} unites different types: {', '.join(str(f.type) for f in fields)}."
+        )
+    return pa.field(column.name, computed, nullable)
+
+
+def _is_narrower(kind: pa.DataType, other: pa.DataType) -> bool:
+    """Unlike `fits`, holds for every value."""
+    is_restricted = plain_type(other) != other or "fixed_size" in str(other) or "halffloat" in str(other)
+    return not is_restricted and fits(kind, other, by_value=False)
+
+
+def _heavy_values(need: Need) -> list[tuple[Column, int]]:
+    return [
+        (wanted.column, key)
+        for wanted, key in zip(need.columns, need.keys, strict=True)
+        if wanted.column and wanted.column.is_heavy and wanted.form is Form.VALUE
+    ]
+
+
+def _explain(rewritten: Rewritten, facts: Physical, unrepeatable: list[str]) -> Explanation:
+    fetched = {o.label for c in rewritten.columns if c.addresses for o in c.origins if o.is_heavy}
+    held = [pair for need in rewritten.needs for pair in _heavy_values(need)]
+    shuffled = {column.label: facts.moved[key] for column, key in held if key in facts.moved}
+    used = {
+        c.column.label for need in rewritten.needs for c in need.columns if c.column and c.column.is_heavy
+    }
+    not_late = dict.fromkeys(
+        sorted(used - fetched),
+        "is not in the result as it is. The query reads it at the scan, and does not shuffle it.",
+    )
+    for label, where in shuffled.items():
+        not_late[label] = f"is shuffled, because the query needs its bytes in or after: {where}"
+    scans = [
+        ScanSummary(need.source.name, list(map(_describe, need.columns)), list(need.filters), need.limit)
+        for need in rewritten.needs
+    ]
+    warnings = [
+        f"{part} can give another result when the run is retried or cleared." for part in unrepeatable
+    ]
+    return Explanation(
+        sorted(fetched - set(shuffled)), not_late, sorted(shuffled), scans, facts.joins, warnings
+    )
+
+
+def _describe(wanted: ScanColumn) -> str:
+    if wanted.column is None:
+        return "row addresses"
+    return wanted.column.name if wanted.form is Form.VALUE else f"{wanted.form.value}({wanted.column.name})"
+
+
+def _require_late(names: tuple[str, ...], sources: Mapping[str, Source], explanation: Explanation) -> None:
+    for name in names:
+        named = [column for source in sources.values() for column in source.named(name)]
+        if not named:
+            labels = [column.label for source in sources.values() for column in source.columns.values()]
+            raise JobError(f"require_late names {name!r}, which no source has. {choices(name, labels)}")
+        for column in named:
+            if column.label in explanation.shuffled_columns:
+                raise JobError(f"{column.label} must be late, but it {explanation.not_late[column.label]}")

@@ -1,0 +1,1 @@
+"""Reading, writing and committing. Lance and Arrow only: nothing here needs a JVM."""

@@ -1,0 +1,168 @@
+"""Receipts: one small file per attempt, in the target's folder.
+
+They are kept out of the manifest, which every reader loads, and out of the folders that Lance cleans.
+An attempt stores its receipt before it commits, and again afterwards with the version.
+"""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any
+
+import lance
+from lance.file import LanceFileSession
+
+from lance_late_fetch.location import Location
+from lance_late_fetch.receipt import Receipt
+from lance_late_fetch.storage import tables
+
+FOLDER = "_airflow_lance"
+#: The transaction property that names the attempt behind a commit.
+ATTEMPT_PROPERTY = "airflow_lance.attempt"
+
+_RECEIPTS = f"{FOLDER}/receipts"
+_NAME = re.compile(rf"{_RECEIPTS}/(\d{{8}}T\d{{12}})-(\w+)-(\w+)-(\w+)\.json")
+_PARALLEL_READS = 16
+
+
+class Outcome(Enum):
+    COMMITTED = auto()
+    NOT_COMMITTED = auto()
+    #: The versions that would tell were cleaned away.
+    UNKNOWN = auto()
+
+
+@dataclass(frozen=True)
+class Name:
+    """A receipt's file name, which holds enough to choose the few files worth reading."""
+
+    started: str
+    task_key: str
+    run_key: str
+    attempt_id: str
+
+    @classmethod
+    def of(cls, receipt: Receipt) -> "Name":
+        started = datetime.fromisoformat(receipt.started_at).astimezone(UTC)
+        return cls(f"{started:%Y%m%dT%H%M%S%f}", receipt.task_key, receipt.run_key, receipt.attempt_id)
+
+    @property
+    def path(self) -> str:
+        return f"{_RECEIPTS}/{self.started}-{self.task_key}-{self.run_key}-{self.attempt_id}.json"
+
+
+@dataclass(frozen=True)
+class Entry:
+    receipt: Receipt
+    #: The commit, if there is one, is later than this version.
+    after_version: int
+    #: One of the staged files. It shows the commit when the version is gone.
+    witness: str | None
+
+    def settle(self, head: lance.LanceDataset | None) -> tuple[Outcome, Receipt]:
+        """Whether this attempt had committed as of `head`, and the receipt with its version if so."""
+        if self.receipt.target_version is not None:
+            return Outcome.COMMITTED, self.receipt
+        if head is None:
+            return Outcome.NOT_COMMITTED, self.receipt
+        versions = {ref["version"] for ref in head.version_refs() if ref["version"] <= head.version}
+        later = sorted(version for version in versions if version > self.after_version)
+        complete = len(later) >= head.version - self.after_version
+        for version in later:
+            transaction = _transaction(head, version)
+            marks = (transaction.transaction_properties or {}) if transaction else {}
+            if transaction and marks.get(ATTEMPT_PROPERTY) != self.receipt.attempt_id:
+                continue
+            if transaction and self._is_ancestor(version, versions, head):
+                return Outcome.COMMITTED, replace(
+                    self.receipt, target_version=version, target_commit_id=transaction.uuid
+                )
+            complete = False
+        if complete:
+            return Outcome.NOT_COMMITTED, self.receipt
+        if self.witness in live_files(head):
+            return Outcome.COMMITTED, replace(
+                self.receipt, target_version=head.version, target_commit_id=tables.commit_id(head)
+            )
+        return Outcome.UNKNOWN, self.receipt
+
+    def _is_ancestor(self, version: int, versions: set[int], head: lance.LanceDataset) -> bool:
+        """A stalled commit can take a version number that a cleanup has freed, behind the head."""
+        if version == head.version:
+            return True
+        if {version - 1, version + 1} <= versions and version - 1 not in tables.protected_versions(head):
+            return True  # cleanup takes the oldest first, so it has not been here
+        following = min(later for later in versions if later > version)
+        return self.witness in live_files(head.checkout_version(following))
+
+
+class Ledger:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.files = LanceFileSession(location.uri, location.storage_options)
+
+    def store(self, entry: Entry) -> None:
+        data = {**entry.receipt.to_json(), "after_version": entry.after_version, "witness": entry.witness}
+        self.put(Name.of(entry.receipt).path, {"format": 1, **data})
+
+    def withdraw(self, entry: Entry) -> None:
+        self.files.delete_file(Name.of(entry.receipt).path)
+
+    def entries(self, wanted: Callable[[Name], bool] = lambda _: True) -> list[Entry]:
+        """In the order in which the attempts started."""
+        matches = map(_NAME.fullmatch, sorted(self.files.list(_RECEIPTS)))
+        paths = [match[0] for match in matches if match and wanted(Name(*match.groups()))]
+        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+            found = [data for data in pool.map(self.get, paths) if data]
+        return [Entry(Receipt.from_json(data), data["after_version"], data["witness"]) for data in found]
+
+    def published(self, wanted: Callable[[Name], bool] = lambda _: True) -> Iterator[Receipt]:
+        entries = self.entries(wanted)
+        head = tables.open_if_exists(self.location) if entries else None
+        for entry in entries if head is not None else ():
+            outcome, receipt = entry.settle(head)
+            if outcome is Outcome.COMMITTED:
+                yield receipt
+
+    def receipt_of(self, run_key: str) -> Receipt | None:
+        """The receipt of whichever try of this run committed."""
+        return next(self.published(lambda name: name.run_key == run_key), None)
+
+    def put(self, path: str, data: dict[str, Any]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            local = Path(folder, "file.json")
+            local.write_text(json.dumps(data), encoding="utf-8")
+            self.files.upload_file(local, path)
+
+    def get(self, path: str) -> dict[str, Any] | None:
+        with tempfile.TemporaryDirectory() as folder:
+            local = Path(folder, "file.json")
+            for last in (False, True):  # its owner may replace or withdraw the file during a download
+                try:
+                    self.files.download_file(path, local)
+                    return dict(json.loads(local.read_bytes()))
+                except (OSError, ValueError):
+                    if not self.files.contains(path):
+                        break
+                    if last:
+                        raise
+        return None
+
+
+def live_files(dataset: lance.LanceDataset) -> set[str]:
+    return {file.path for fragment in dataset.get_fragments() for file in fragment.data_files()}
+
+
+def _transaction(head: lance.LanceDataset, version: int) -> lance.Transaction | None:
+    try:
+        return head.read_transaction(version)
+    except (OSError, ValueError) as error:
+        if "not found" in str(error).lower():
+            return None
+        raise

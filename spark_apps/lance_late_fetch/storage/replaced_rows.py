@@ -1,0 +1,83 @@
+"""Finding a partition's rows in a version of the target, and telling whether they have changed."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+
+import lance
+from lance.fragment import FragmentMetadata
+
+from lance_late_fetch.storage.partition import Partition
+
+_PARALLEL_READS = 16
+_KEEPS_ROWS = (lance.LanceOperation.Rewrite,)
+
+
+@dataclass(frozen=True)
+class Removal:
+    removed_ids: list[int]
+    updated: list[FragmentMetadata]
+    rows: int
+
+
+class Remover:
+    """Plans the removal of a partition. After a conflict, it reads only the fragments that changed."""
+
+    def __init__(self, partition: Partition) -> None:
+        self._partition = partition
+        self._planned: dict[str, tuple[int, FragmentMetadata | None]] = {}
+
+    def plan(self, head: lance.LanceDataset) -> Removal:
+        fragments = head.get_fragments()
+        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+            plans = list(pool.map(self._plan_fragment, fragments))
+        return Removal(
+            [
+                f.fragment_id
+                for f, (rows, rest) in zip(fragments, plans, strict=True)
+                if rows and rest is None
+            ],
+            [rest for _, rest in plans if rest is not None],
+            sum(rows for rows, _ in plans),
+        )
+
+    def _plan_fragment(self, fragment: lance.LanceFragment) -> tuple[int, FragmentMetadata | None]:
+        """The rows to remove, and the fragment without them if it has others."""
+        live = fragment.physical_rows - fragment.num_deletions
+        if not self._partition.values:
+            return live, None
+        state = str(fragment.metadata.to_json())
+        if state not in self._planned:
+            offsets = self._partition.offsets_in(fragment)
+            mixed = 0 < len(offsets) < live
+            self._planned[state] = len(offsets), fragment.delete_rows(offsets.tolist()) if mixed else None
+        return self._planned[state]
+
+
+def changed_since(pinned: lance.LanceDataset, head: lance.LanceDataset, partition: Partition) -> bool:
+    """Whether anything but a compaction has touched the partition's rows. In doubt, it has."""
+    seen: dict[str, tuple[str, bytes]] = {}
+
+    def state(dataset: lance.LanceDataset) -> set[tuple[str, bytes]]:
+        if not set(partition.values) <= set(dataset.schema.names):
+            return set()
+        found = set()
+        for fragment in dataset.get_fragments():
+            key = str(fragment.metadata.to_json())
+            if key not in seen:
+                files = [(f.path, f.fields) for f in fragment.data_files()], fragment.metadata.overlays
+                seen[key] = str(files), partition.offsets_in(fragment).tobytes()
+            found.add(seen[key])
+        return {(files, offsets) for files, offsets in found if offsets}
+
+    if state(pinned) == state(head):
+        return False
+    numbers = range(pinned.version, head.version + 1)
+    if not set(numbers) <= {ref["version"] for ref in head.version_refs()}:
+        return True
+    for before, after in pairwise(map(head.checkout_version, numbers)):
+        transaction = after.read_transaction(after.version)
+        compacted = transaction is not None and isinstance(transaction.operation, _KEEPS_ROWS)
+        if not compacted and state(before) != state(after):
+            return True
+    return False

@@ -1,0 +1,171 @@
+"""The worker's side of a scan: the columns that a plan needs, in the types that Spark has."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+
+import lance
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.storage.arrow_types import is_text, plain_type, spark_type
+from lance_late_fetch.storage.conform import conform
+from lance_late_fetch.storage.fetch import ADDRESS, addresses_of, fetch_batches
+from lance_late_fetch.storage.source import Column, Table
+
+#: Spark copies a value several times, within a heap of 1 GB by default.
+LARGEST_VALUE_IN_SPARK = 1 << 30
+_BATCH_ROWS = 16_384
+
+
+class Form(Enum):
+    """What a scan makes of a column. All but the first spare Spark the column itself."""
+
+    VALUE = "value"
+    ADDRESS = "address"
+    IS_NULL = "is null"
+    CHARACTERS = "length"
+    BYTES = "octet_length"
+    MD5 = "md5"
+    SHA256 = "sha256"
+    #: A nanosecond value is its microseconds, rounded down, and the nanoseconds that remain.
+    MICROS = "microseconds"
+    NANOS = "nanoseconds"
+
+
+_FORM_TYPES = {
+    Form.ADDRESS: pa.int64(),
+    Form.IS_NULL: pa.bool_(),
+    Form.CHARACTERS: pa.int32(),
+    Form.BYTES: pa.int32(),
+    Form.MD5: pa.string(),
+    Form.SHA256: pa.string(),
+    Form.NANOS: pa.int32(),
+}
+_DIGESTS = {Form.MD5: "md5(`{}`)", Form.SHA256: "encode(sha256(`{}`), 'hex')"}
+
+
+@dataclass(frozen=True)
+class ScanColumn:
+    form: Form
+    column: Column | None = None
+
+    @property
+    def type(self) -> pa.DataType:
+        """A column that Spark has no type for shows as binary. Reading it is refused."""
+        if self.column is None or self.form in _FORM_TYPES:
+            return _FORM_TYPES[self.form]
+        kind = spark_type(self.column.field.type)
+        return pa.binary() if kind is None else kind
+
+
+@dataclass(frozen=True)
+class Scan:
+    table: Table
+    columns: tuple[ScanColumn, ...]
+    filter: str | None
+    limit: int | None
+    tasks: int
+    #: A fragment with more physical rows than this is read in several pieces.
+    piece_rows: int
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([(f"c{index}", column.type) for index, column in enumerate(self.columns)])
+
+    def read(self, task: int) -> Iterator[pa.RecordBatch]:
+        heavy = {c.column.name for c in self.columns if c.column and c.column.is_heavy}
+        light = sorted({c.column.name for c in self.columns if c.column} - heavy)
+        readers = [self.table.reader(name, self._digests(name)) for name in sorted(heavy)]
+        left = self.limit
+        for batch in self._light_batches(task, light):
+            batch = batch.slice(0, left)
+            if readers:
+                addresses = addresses_of(batch[ADDRESS])
+                for part, taken in fetch_batches([(reader, addresses) for reader in readers]):
+                    yield self._shape(batch[part], {k: v for arrays in taken for k, v in arrays.items()})
+            else:
+                yield self._shape(batch, {})
+            if left is not None and not (left := left - batch.num_rows):
+                return
+
+    def _digests(self, name: str) -> dict[str, str]:
+        return {
+            _digest_name(name, c.form): _DIGESTS[c.form].format(name)
+            for c in self.columns
+            if c.column and c.column.name == name and c.form in _DIGESTS
+        }
+
+    def _pieces(self, task: int) -> Iterator[tuple[lance.LanceFragment, int, int]]:
+        """Dealt out in turn, so that the few fragments that a filter keeps spread over the tasks."""
+        dealt = 0
+        for fragment in self.table.open().get_fragments():
+            count = math.ceil(fragment.physical_rows / self.piece_rows)
+            for piece in range((task - dealt) % self.tasks, count, self.tasks):
+                yield fragment, piece, count
+            dealt += count
+
+    def _light_batches(self, task: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        for fragment, piece, count in self._pieces(task):
+            offset, limit = None, self.limit
+            if count > 1:
+                rows = fragment.count_rows(self.filter)
+                offset = rows * piece // count
+                limit = rows * (piece + 1) // count - offset
+            if limit == 0:
+                continue
+            batches = fragment.to_batches(
+                columns=columns,
+                filter=self.filter,
+                offset=offset,
+                limit=limit,
+                with_row_address=True,
+                batch_size=_BATCH_ROWS,
+                batch_readahead=2,
+            )
+            yield from (batch for batch in batches if batch.num_rows)
+
+    def _shape(self, light: pa.RecordBatch, heavy: dict[str, pa.Array]) -> pa.RecordBatch:
+        values = {**dict(zip(light.schema.names, light.columns, strict=True)), **heavy}
+        arrays = []
+        for wanted in self.columns:
+            if wanted.column is None:
+                arrays.append(light[ADDRESS].cast(pa.int64()))
+            elif wanted.form in _DIGESTS:
+                arrays.append(values[_digest_name(wanted.column.name, wanted.form)].cast(pa.string()))
+            else:
+                arrays.append(_for_spark(values[wanted.column.name], wanted, wanted.column))
+        return pa.record_batch(arrays, schema=self.schema)
+
+
+def _digest_name(column: str, form: Form) -> str:
+    return f"{column} {form.value}"
+
+
+def _for_spark(array: pa.Array, wanted: ScanColumn, column: Column) -> pa.Array:
+    if wanted.form is Form.IS_NULL:
+        return array.is_null()
+    if wanted.form in (Form.CHARACTERS, Form.BYTES):
+        array = conform(array, plain_type(array.type))
+        by_character = wanted.form is Form.CHARACTERS and is_text(array.type)
+        return (pc.utf8_length if by_character else pc.binary_length)(array).cast(pa.int32())
+    if wanted.form in (Form.MICROS, Form.NANOS):
+        micros, nanos = np.divmod(array.cast(pa.int64()).fill_null(0).to_numpy(), 1000)
+        nulls = array.is_null().to_numpy(zero_copy_only=False)
+        return pa.array(micros if wanted.form is Form.MICROS else nanos, mask=nulls).cast(wanted.type)
+    if array.nbytes > LARGEST_VALUE_IN_SPARK:
+        raise JobError(
+            f"The query computes on {column.label}, which has a value of over {LARGEST_VALUE_IN_SPARK >> 20} "
+            "MiB. Such a value can only be passed through, measured, or hashed by md5 or sha2 (256)."
+        )
+    try:
+        return conform(array, wanted.type)
+    except pa.ArrowInvalid as error:
+        raise JobError(
+            f"The query computes on {column.label} ({column.field.type}), which has a value that Spark's "
+            f"{wanted.type} cannot hold exactly: {error}. Pass the column through, compare it or sort by it; "
+            "or round it on purpose, with date_trunc."
+        ) from None

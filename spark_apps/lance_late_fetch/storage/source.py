@@ -1,0 +1,127 @@
+"""A pinned table, as the planner sees it and as workers open it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+import lance
+import numpy as np
+import pyarrow as pa
+
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.location import Location
+from lance_late_fetch.snapshot import Pin
+from lance_late_fetch.storage import tables
+from lance_late_fetch.storage.arrow_types import fixed_width, has_blob, survives_spark
+from lance_late_fetch.storage.fetch import ADDRESS, BATCH_BYTES, ColumnReader, addresses_of, fetch_batches
+
+HEAVY_BYTES = 256
+_SAMPLED_FRAGMENTS = 3
+_SAMPLED_ROWS = 16
+_SURVEYED_ROWS = 100_000
+_HUGE_VALUE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Table:
+    """All that a worker needs to open a source."""
+
+    pin: Pin
+    location: Location
+
+    def open(self) -> lance.LanceDataset:
+        if self.pin.commit_id is None:  # nothing would tell a cached table from a recreated one
+            return tables.open_pinned(self.pin, self.location)
+        return _open_cached(self.pin, tuple(self.location.options.items()))
+
+    def reader(self, column: str, derived: dict[str, str] | None = None) -> ColumnReader:
+        return ColumnReader(self.open(), self.location, column, derived)
+
+
+@lru_cache(16)
+def _open_cached(pin: Pin, options: tuple[tuple[str, str], ...]) -> lance.LanceDataset:
+    return tables.open_pinned(pin, Location(pin.uri, dict(options)))
+
+
+@dataclass(frozen=True)
+class Column:
+    source: str
+    field: pa.Field
+    #: Average bytes per value in memory: an estimate from a sample, unless the type tells.
+    width: float
+    is_heavy: bool
+
+    @property
+    def name(self) -> str:
+        return str(self.field.name)
+
+    @property
+    def label(self) -> str:
+        return f"{self.source}.{self.name}"
+
+    def require_readable(self) -> None:
+        if "`" in self.name:  # Lance writes such a column, and then returns nulls for it or fails
+            raise JobError(
+                f"Lance cannot read {self.label}, whose name has a backtick. Rename it or leave it out."
+            )
+
+    @cached_property
+    def by_address(self) -> bool:
+        return self.is_heavy or not survives_spark(self.field)
+
+
+class Source:
+    def __init__(self, name: str, table: Table, always_heavy: Iterable[str] = ()) -> None:
+        self.name, self.table = name, table
+        dataset = tables.open_pinned(table.pin, table.location)
+        fragments = [f for f in dataset.get_fragments() if f.physical_rows > f.num_deletions]
+        self.rows = sum(f.physical_rows - f.num_deletions for f in fragments)
+        surveys = [
+            addresses_of(f.to_table([], limit=_SURVEYED_ROWS, with_row_address=True)[ADDRESS])
+            for f in _telling(fragments)
+        ]
+        survey = np.concatenate([np.empty(0, np.int64), *surveys])
+        self.columns = {f.name: self._describe(f, survey) for f in dataset.schema}
+        for wanted in always_heavy:
+            for column in self.named(wanted):
+                self.columns[column.name] = replace(column, is_heavy=True)
+
+    def named(self, name: str) -> list[Column]:
+        """The columns that `html` or `crawl.html` means."""
+        return [c for c in self.columns.values() if name.lower() in (c.label.lower(), c.name.lower())]
+
+    def _describe(self, field: pa.Field, survey: np.ndarray) -> Column:
+        width = fixed_width(field.type)
+        if width is not None or not len(survey) or "`" in field.name:
+            return Column(self.name, field, width or 0, (width or 0) > HEAVY_BYTES or has_blob(field))
+        reader = self.table.reader(field.name)
+        if has_blob(field):
+            return Column(self.name, field, float(reader.stored(_spread(survey, 1000)).mean()), True)
+        stored = reader.stored(survey)
+        # Values in memory against the same on disk scale the disk figures, which cover far more rows.
+        small = np.flatnonzero(stored < BATCH_BYTES)
+        picked = _spread(small, _SAMPLED_ROWS * _SAMPLED_FRAGMENTS)
+        picked = np.union1d(picked, small[stored[small].argmax(keepdims=True)]) if len(small) else picked
+        seen = 0
+        for part, _ in fetch_batches([(reader, survey[picked])]):
+            seen = part.stop
+            if reader.fetched_bytes > BATCH_BYTES:
+                break
+        expansion = reader.fetched_bytes / stored[picked[:seen]].sum() if seen else 1
+        average = float(stored.mean() * expansion)
+        return Column(self.name, field, average, average > HEAVY_BYTES or stored.max() > _HUGE_VALUE)
+
+
+def _telling(fragments: list[lance.LanceFragment]) -> list[lance.LanceFragment]:
+    """The oldest, the newest, and the one with the widest rows: a column may be null in the others."""
+
+    def row_bytes(fragment: lance.LanceFragment) -> float:
+        return sum(f.file_size_bytes or 0 for f in fragment.data_files()) / fragment.physical_rows
+
+    if len(fragments) <= _SAMPLED_FRAGMENTS:
+        return fragments
+    return [fragments[0], max(fragments[1:-1], key=row_bytes), fragments[-1]]
+
+
+def _spread(values: np.ndarray, count: int) -> np.ndarray:
+    return values[np.unique(np.linspace(0, len(values) - 1, min(count, len(values))).astype(np.int64))]
