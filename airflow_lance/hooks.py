@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from airflow.sdk import BaseHook
 from airflow.sdk.log import mask_secret
 
-from lance_late_fetch.errors import JobError, LateFetchError, brief
+from lance_late_fetch.errors import STORE_ERRORS, JobError, LateFetchError, brief
 from lance_late_fetch.location import Location, clean_uri, redact, secrets_in
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class LanceHook(BaseHook):
         try:
             impatient = {"client_max_retries": "0", **location.options}
             LanceFileSession(location.uri, impatient).list_with_delimiter()
-        except (OSError, ValueError) as error:
+        except STORE_ERRORS as error:
             return False, redact(f"Cannot list {location.uri}: {brief(error)}", secrets_in(location.options))
         return True, f"Listed {location.uri}."
 

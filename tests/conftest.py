@@ -1,10 +1,20 @@
 import os
 import sys
+import tempfile
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
+from lance_late_fetch.location import Location
+from tests import s3
+
+# Importing Airflow must never touch the developer's own.
+_AIRFLOW_HOME = tempfile.TemporaryDirectory()
+for name in [name for name in os.environ if name.startswith(("AIRFLOW", "AWS_"))]:
+    del os.environ[name]
 os.environ.update(
+    AIRFLOW_HOME=_AIRFLOW_HOME.name,
+    AIRFLOW__CORE__LOAD_EXAMPLES="false",
     AWS_EC2_METADATA_DISABLED="true",
     LANCE_LOG="error",
     PYSPARK_PYTHON=sys.executable,
@@ -12,21 +22,24 @@ os.environ.update(
 )
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    phases=[Phase.explicit, Phase.generate],
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
-def spark(tmp_path_factory):
+def spark(tmp_path_factory, spark_defaults):
     from pyspark import SparkConf
 
     from lance_late_fetch.spark.session import start_session
 
-    conf = SparkConf().setMaster("local[2,2]")
-    conf.set("spark.ui.enabled", "false").set("spark.sql.shuffle.partitions", "2")
+    conf = SparkConf().setMaster("local[2,2]").set("spark.sql.shuffle.partitions", "2")
     conf.set("spark.sql.warehouse.dir", str(tmp_path_factory.mktemp("warehouse")))
-    conf.set("spark.driver.extraJavaOptions", "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m")
     session = start_session(conf)
     yield session
     session.stop()
@@ -37,3 +50,59 @@ def engine(spark, tmp_path):
     from tests.engine import Engine
 
     return Engine(spark.newSession(), tmp_path)
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    server, endpoint = s3.start_moto()
+    yield endpoint
+    server.shutdown()
+
+
+@pytest.fixture(params=["local", "s3"])
+def store(request, tmp_path):
+    """Where a table may be made, on each kind of store."""
+    if request.param == "local":
+        return Location(str(tmp_path / "table.lance"))
+    endpoint = request.getfixturevalue("s3_endpoint")
+    return Location(f"{s3.new_bucket(endpoint)}/table.lance", s3.storage_options(endpoint))
+
+
+@pytest.fixture
+def proxy(s3_endpoint):
+    with s3.Proxy(s3_endpoint) as running:
+        yield running
+
+
+@pytest.fixture
+def proxied(proxy):
+    """A table's place on S3, behind the proxy."""
+    options = s3.storage_options(proxy.endpoint) | {"client_max_retries": "1", "download_retry_count": "0"}
+    return Location(f"{s3.new_bucket(proxy.upstream)}/table.lance", options)
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    from tests.services import Cluster
+
+    with Cluster(tmp_path_factory.mktemp("cluster")).started() as running:
+        yield running
+
+
+@pytest.fixture(scope="session", autouse=True)
+def spark_defaults(tmp_path_factory):
+    """The site's spark-defaults.conf for every spark-submit of the tests."""
+    from tests.services import QUICK_JVM
+
+    folder = tmp_path_factory.mktemp("spark-conf")
+    settings = {
+        "spark.driver.extraJavaOptions": f"{QUICK_JVM} -XX:ReservedCodeCacheSize=256m",
+        "spark.executor.extraJavaOptions": QUICK_JVM,
+        "spark.sql.shuffle.partitions": 2,
+        "spark.ui.enabled": "false",
+    }
+    (folder / "spark-defaults.conf").write_text(
+        "".join(f"{key} {value}\n" for key, value in settings.items())
+    )
+    os.environ["SPARK_CONF_DIR"] = str(folder)
+    return folder

@@ -13,7 +13,9 @@ from lance_late_fetch.storage.tables import pin_version
 
 def pins(sources):
     return {
-        name: pin_version(Location(table.uri), version=table.version) if hasattr(table, "checkout_version") else table
+        name: pin_version(Location(table.uri), version=table.version)
+        if hasattr(table, "checkout_version")
+        else table
         for name, table in sources.items()
     }
 

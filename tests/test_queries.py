@@ -22,7 +22,10 @@ QUERIES = [
     (f"SELECT * FROM t {BEST.format('md5(html)')}", BOTH),
     (f"SELECT * FROM t {BEST.format('sha2(html, 256), sha1(image)')}", BOTH),
     (f"SELECT * FROM t {BEST.format('xxhash64(lower(trim(html)))')}", BOTH),
-    (f"SELECT id, html, length(html) n, octet_length(html) b, md5(image) h FROM t {BEST.format('url')}", [HTML]),
+    (
+        f"SELECT id, html, length(html) n, octet_length(html) b, md5(image) h FROM t {BEST.format('url')}",
+        [HTML],
+    ),
     (f"SELECT * FROM t {BEST.format('html')}", [IMAGE]),
     ("SELECT id, html, rank() OVER (PARTITION BY ds ORDER BY length(html)) r FROM t", [HTML]),
     ("SELECT id, image, lag(html) OVER (ORDER BY id) before FROM t", [IMAGE]),
@@ -44,11 +47,23 @@ QUERIES = [
     ),
     ("SELECT id, html FROM t LEFT JOIN u ON t.id = u.ref WHERE body IS NULL", [HTML]),
     ("SELECT a.id, a.html x, b.html y FROM t a FULL JOIN t b ON a.id = b.id + 30", [HTML]),
-    ("SELECT a.html, b.id FROM t a JOIN t b ON md5(a.html) = md5(b.html) AND a.id < b.id WHERE a.ds = 'a'", [HTML]),
+    (
+        "SELECT a.html, b.id FROM t a JOIN t b ON md5(a.html) = md5(b.html) AND a.id < b.id WHERE a.ds = 'a'",
+        [HTML],
+    ),
     ("SELECT * FROM t JOIN (SELECT url, max(score) score FROM t GROUP BY url) USING (url, score)", BOTH),
-    ("WITH c AS (SELECT * FROM t WHERE id % 2 = 0) SELECT x.html a, y.html b FROM c x JOIN c y ON x.id = y.id + 2", [HTML]),
-    ("WITH c AS (SELECT * FROM t), d AS (SELECT * FROM c WHERE ds = 'a') SELECT d.* FROM d JOIN c USING (id)", BOTH),
-    ("WITH c AS (SELECT *, rand() r FROM t) SELECT x.id, x.html FROM c x JOIN c y ON x.id = y.id AND x.r = y.r", []),
+    (
+        "WITH c AS (SELECT * FROM t WHERE id % 2 = 0) SELECT x.html a, y.html b FROM c x JOIN c y ON x.id = y.id + 2",
+        [HTML],
+    ),
+    (
+        "WITH c AS (SELECT * FROM t), d AS (SELECT * FROM c WHERE ds = 'a') SELECT d.* FROM d JOIN c USING (id)",
+        BOTH,
+    ),
+    (
+        "WITH c AS (SELECT *, rand() r FROM t) SELECT x.id, x.html FROM c x JOIN c y ON x.id = y.id AND x.r = y.r",
+        [],
+    ),
     (
         "WITH RECURSIVE n(i) AS (SELECT min(id) FROM t UNION ALL SELECT i + 3 FROM n WHERE i < 6) "
         "SELECT id, html FROM t JOIN n ON id = i",
@@ -61,7 +76,10 @@ QUERIES = [
     ("SELECT id, html, (SELECT count(*) FROM u) n FROM t WHERE score > (SELECT avg(score) FROM t)", [HTML]),
     ("SELECT id, html, n FROM t, LATERAL (SELECT count(*) n FROM u WHERE ref = id)", []),
     ("SELECT count(*) n FROM t", []),
-    ("SELECT ds, count(html) n, sum(length(html)) size, count(DISTINCT md5(html)) kinds FROM t GROUP BY ds", []),
+    (
+        "SELECT ds, count(html) n, sum(length(html)) size, count(DISTINCT md5(html)) kinds FROM t GROUP BY ds",
+        [],
+    ),
     ("SELECT url, max_by(html, id) html, min_by(image, id) image FROM t GROUP BY url", BOTH),
     ("SELECT md5(html) h, max_by(html, id) FILTER (WHERE ds = 'a') html FROM t GROUP BY md5(html)", [HTML]),
     ("SELECT md5(html) h, any_value(html) html, count(*) n FROM t GROUP BY ALL HAVING count(*) > 1", [HTML]),
@@ -84,7 +102,10 @@ QUERIES = [
     ("SELECT id, html, explode(tags) tag FROM t DISTRIBUTE BY tag", [HTML]),
     ("SELECT id, html, p, tag FROM t LATERAL VIEW OUTER posexplode(tags) AS p, tag", [HTML]),
     ("SELECT id, named_struct('page', html) s FROM t DISTRIBUTE BY url", []),
-    ("FROM t |> WHERE ds = 'a' |> EXTEND md5(html) AS h |> JOIN u ON id = ref |> SELECT id, h, html AS page", [HTML]),
+    (
+        "FROM t |> WHERE ds = 'a' |> EXTEND md5(html) AS h |> JOIN u ON id = ref |> SELECT id, h, html AS page",
+        [HTML],
+    ),
     ("FROM t |> AGGREGATE max_by(html, id) AS html GROUP BY url", [HTML]),
     ("SELECT * FROM t WHERE id < 0", BOTH),
     ("SELECT * FROM t WHERE false", BOTH),
@@ -119,12 +140,18 @@ def tables(tmp_path_factory):
         for number in range(120)
     ]
     labels = [
-        {"ref": chance.randrange(150), "label": chance.choice("xy"), "body": sometimes(page(chance.randrange(30, 60)))}
+        {
+            "ref": chance.randrange(150),
+            "label": chance.choice("xy"),
+            "body": sometimes(page(chance.randrange(30, 60))),
+        }
         for _ in range(50)
     ]
     t = lance.write_dataset(pa.Table.from_pylist(crawl), folder / "t", max_rows_per_file=25)
     t.delete("id % 10 IN (1, 2) OR id BETWEEN 50 AND 74")
-    u = lance.write_dataset(pa.Table.from_pylist(labels), folder / "u", max_rows_per_file=20, enable_stable_row_ids=True)
+    u = lance.write_dataset(
+        pa.Table.from_pylist(labels), folder / "u", max_rows_per_file=20, enable_stable_row_ids=True
+    )
     u.update({"label": "'y'"}, "ref % 7 = 0")
     return {"t": t, "u": u}
 
@@ -145,7 +172,9 @@ def test_top_level_order_reaches_the_target(engine, tables, sql, monkeypatch):
 
 
 def test_explain_says_why_a_column_is_not_late(engine, tables):
-    explanation = engine.explain(f"SELECT * FROM t WHERE ds = :ds {BEST.format('html')}", {"ds": "a"}, **tables)
+    explanation = engine.explain(
+        f"SELECT * FROM t WHERE ds = :ds {BEST.format('html')}", {"ds": "a"}, **tables
+    )
     text = "\n".join(explanation.lines())
     assert "Late: t.image" in text
     assert "Not late: t.html is shuffled" in text
@@ -171,7 +200,9 @@ def test_require_late_fails_with_the_reason(engine, tables, sql):
 
 
 def test_require_late_makes_a_light_column_late_and_knows_its_names(engine, tables):
-    assert engine.explain("SELECT url FROM t ORDER BY id", require_late=("t.url",), **tables).late_columns == ["t.url"]
+    assert engine.explain(
+        "SELECT url FROM t ORDER BY id", require_late=("t.url",), **tables
+    ).late_columns == ["t.url"]
     with pytest.raises(JobError, match=r"Did you mean 't\.html'"):
         engine.explain("SELECT * FROM t", require_late=("htlm",), **tables)
 
@@ -179,7 +210,12 @@ def test_require_late_makes_a_light_column_late_and_knows_its_names(engine, tabl
 @pytest.mark.parametrize(
     ("sql", "columns", "filters", "limit"),
     [
-        ("SELECT html FROM t WHERE ds = 'a' AND score > 0.5", ["ds", "score", "row addresses"], ["`ds` = 'a'"], None),
+        (
+            "SELECT html FROM t WHERE ds = 'a' AND score > 0.5",
+            ["ds", "score", "row addresses"],
+            ["`ds` = 'a'"],
+            None,
+        ),
         ("SELECT id FROM t WHERE id > 3 LIMIT 4", ["id"], ["`id` > 3"], 4),
         ("SELECT id FROM t WHERE id % 2 = 0 LIMIT 4", ["id"], ["`id` IS NOT NULL"], None),
         ("SELECT id FROM t ORDER BY id LIMIT 4", ["id"], [], None),
@@ -202,7 +238,10 @@ def test_pushed_limit_gives_that_many_matching_rows(engine, tables):
     [
         ("SELECT * FROM t ORDER BY rand(1)", "rand()"),
         ("SELECT *, now() seen FROM t", "now()"),
-        ("SELECT * FROM t WHERE id IN (SELECT ref FROM u WHERE current_date() > '2020-01-01')", "current_date()"),
+        (
+            "SELECT * FROM t WHERE id IN (SELECT ref FROM u WHERE current_date() > '2020-01-01')",
+            "current_date()",
+        ),
         ("SELECT * FROM t TABLESAMPLE (50 PERCENT)", "TABLESAMPLE"),
         ("SELECT uuid() u, html FROM t", "uuid()"),
     ],
@@ -215,4 +254,6 @@ def test_unrepeatable_query_is_pointed_out(engine, tables, sql, part):
 def test_parameters_stay_values(engine, tables):
     hostile = "a' OR '1'='1 ${env:HOME} \\"
     sql = "SELECT id, :text AS text, :n + 1 AS n FROM t WHERE ds = :text OR id = :n"
-    assert engine.result(sql, {"text": hostile, "n": 3}, **tables).to_pylist() == [{"id": 3, "text": hostile, "n": 4}]
+    assert engine.result(sql, {"text": hostile, "n": 3}, **tables).to_pylist() == [
+        {"id": 3, "text": hostile, "n": 4}
+    ]

@@ -11,6 +11,7 @@ from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.base import LanceOperator
 from airflow_lance.spark_hook import LateFetchSubmitHook, require_spark_connection
 from airflow_lance.submission import Submission, prepare
+from lance_late_fetch.errors import STORE_ERRORS
 from lance_late_fetch.handover import failure_path
 from lance_late_fetch.job import Credentials, Job
 from lance_late_fetch.location import Location
@@ -81,7 +82,7 @@ class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
         if hook.driver_is_remote:
             if failure := ledger.get(failure_path(run_key)):
                 self._submission.reported["failure"] = failure
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(*STORE_ERRORS):
                     ledger.files.delete_file(failure_path(run_key))
             elif lost_track:
                 raise lost_track

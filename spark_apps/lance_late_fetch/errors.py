@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+#: Lance raises each of these when a store fails.
+STORE_ERRORS = (OSError, ValueError, RuntimeError)
+
 _RUST_LOCATION = re.compile(r",? (?:location: )?/\S+\.rs:\d+:\d+")
 
 

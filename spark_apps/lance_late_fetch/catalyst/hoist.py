@@ -29,7 +29,7 @@ _COMPARISONS = {
     "GreaterThanOrEqual",
 }
 _BY_ORDER = {*_COMPARISONS, "In", "SortOrder", "Rank", "DenseRank", "PercentRank", "WindowSpecDefinition"}
-_COARSER_THAN_MICROS = {"Hour", "Minute", "Second", "TruncTimestamp"}
+_COARSER_THAN_MICROS = {"Hour", "Minute", "Second", "TruncTimestamp", "to_date", "UnixTimestamp"}
 _TIMESTAMPS = {"timestamp", "timestamp_ntz"}
 _DIGESTIBLE = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _OUTER = "OuterReference"
@@ -54,7 +54,7 @@ class Hoister:
         kind = expression.nodeName()
         if kind in ("AttributeReference", "Literal", _OUTER):
             return expression
-        if kind in ("Exists", "ListQuery", "ScalarSubquery"):
+        if jvm.is_a(expression, "expressions.SubqueryExpression"):
             return self._subquery(expression, self._visible)
         if kind == "Between" and self._special:
             return self._between(expression)

@@ -45,7 +45,12 @@ def option(value: Node = None) -> Node:
 
 
 def is_a(node: Node, name: str) -> bool:
-    return bool(catalyst(name)._java_lang_class.isInstance(node))
+    return bool(_runtime_class(catalyst(name)).isInstance(node))
+
+
+@cache
+def _runtime_class(cls: Node) -> Node:
+    return cls._java_lang_class
 
 
 def new(name: str, *arguments: Node) -> Node:
@@ -61,11 +66,15 @@ def _defaults(cls: Node, given: int) -> list[Node]:
 
 def copy(node: Node, changes: dict[int, Node]) -> Node:
     """A tree node with some of its constructor's arguments, by position, replaced."""
+    arguments = [changes[i] if i in changes else node.productElement(i) for i in range(node.productArity())]
+    return node.makeCopy(array("java.lang.Object", arguments))
+
+
+def array(element_class: str, values: list[Node]) -> Node:
     gateway: Node = SparkContext._gateway
-    arguments = gateway.new_array(java_class("java.lang.Object"), node.productArity())
-    for index in range(len(arguments)):
-        arguments[index] = changes[index] if index in changes else node.productElement(index)
-    return node.makeCopy(arguments)
+    result = gateway.new_array(java_class(element_class), len(values))
+    result[:] = values
+    return result
 
 
 def with_children(node: Node, old: list[Node], new: list[Node]) -> Node:

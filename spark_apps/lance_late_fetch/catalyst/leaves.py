@@ -18,7 +18,7 @@ _LONG_BYTES = 8
 
 @dataclass
 class Leaf:
-    """One place in a plan that reads a source. Its empty RDD's id finds it again after optimisation."""
+    """One place in a plan that reads a source. Its RDD's id finds it again after optimisation."""
 
     source: Source
     node: Node
@@ -37,12 +37,17 @@ def stand_in(spark: SparkSession, source: Source) -> tuple[int, DataFrame]:
         jvm.attribute(name, spark_data_type(column.type))
         for name, column in zip(source.columns, source_columns(source), strict=True)
     ]
-    node = empty_leaf(spark, attributes)
+    node = unbound_leaf(spark, attributes)
     return node.rdd().id(), jvm.frame_of(spark, node)
 
 
-def empty_leaf(spark: SparkSession, attributes: list[Node]) -> Node:
-    return logical_rdd(spark, attributes, spark.sparkContext._jsc.emptyRDD().rdd(), size=None)
+def unbound_leaf(spark: SparkSession, attributes: list[Node]) -> Node:
+    """Its RDD fails if it is run. An empty one would turn a leaf that was overlooked into missing rows."""
+    missing = jvm.java_class("org.apache.spark.storage.TestBlockId")("unbound-lance-scan")
+    blocks = jvm.array("org.apache.spark.storage.BlockId", [missing])
+    any_class = jvm.java_class("scala.reflect.ClassTag").AnyRef()
+    rdd = jvm.java_class("org.apache.spark.rdd.BlockRDD")(spark.sparkContext._jsc.sc(), blocks, any_class)
+    return logical_rdd(spark, attributes, rdd, size=None)
 
 
 def logical_rdd(spark: SparkSession, attributes: list[Node], rdd: Node, size: int | None) -> Node:

@@ -52,7 +52,7 @@ class _Walk:
             return self._leaf(node, source)
         originals = jvm.items(node.children())
         children = [self.visit(child, outer) for child in originals]
-        if kind in ("View", "SubqueryAlias"):
+        if kind in ("View", "SubqueryAlias", "PipeOperator"):
             return children[0]
         if kind == "Project":
             return self._project(node, children[0], self._hoister(children, outer))
@@ -90,7 +90,7 @@ class _Walk:
                     computed.append(jvm.alias(derivation.build(value), f"f({column.name})"))
                     derived[derivation] = jvm.key(computed[-1])
             lineage[jvm.key(value)] = Lineage(((column, address),), derived)
-        leaf.node = leaves.empty_leaf(self._spark, leaf.attributes)
+        leaf.node = leaves.unbound_leaf(self._spark, leaf.attributes)
         self.leaves.append(leaf)
         return Threaded.of(
             jvm.project([*leaf.attributes, *computed], leaf.node) if computed else leaf.node, lineage
@@ -103,7 +103,7 @@ class _Walk:
             if inner.nodeName() == "AttributeReference":
                 if known := child.lineage.get(jvm.key(inner)):
                     lineage[jvm.key(column)] = known
-            elif _is_null(inner):
+            elif _is_null(inner, child):
                 lineage[jvm.key(column)] = Lineage((), padded=True)
             else:
                 column = hoister.rewrite(column)
@@ -150,8 +150,13 @@ def _rewritten(node: Node, rewrite: Callable[[Node], Node]) -> Node:
     return node.transformExpressionsDown(jvm.scala_map(pairs)) if pairs else node
 
 
-def _is_null(expression: Node) -> bool:
+def _is_null(expression: Node, child: Threaded) -> bool:
     kind = expression.nodeName()
+    if kind == "AttributeReference":
+        known = child.lineage.get(jvm.key(expression))
+        return known is not None and not known.origins
     return (
-        _is_null(expression.child()) if kind == "Cast" else kind == "Literal" and expression.value() is None
+        _is_null(expression.child(), child)
+        if kind == "Cast"
+        else kind == "Literal" and expression.value() is None
     )

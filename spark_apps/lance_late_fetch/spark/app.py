@@ -14,7 +14,7 @@ from pyspark.logger import PySparkLogger
 
 from lance_late_fetch import events, handover
 from lance_late_fetch.catalyst.launch import submitted_conf
-from lance_late_fetch.errors import LateFetchError, TransientError, brief
+from lance_late_fetch.errors import STORE_ERRORS, LateFetchError, TransientError, brief
 from lance_late_fetch.job import Job
 from lance_late_fetch.location import Location, redact
 from lance_late_fetch.spark.run import explain, run
@@ -44,7 +44,7 @@ def main() -> int:
         failure = {"message": redact(str(known), credentials.secrets), "retryable": known.retryable}
         events.emit("failure", failure)
         if sealed and job.target is not None:
-            with contextlib.suppress(OSError, ValueError):
+            with contextlib.suppress(*STORE_ERRORS):
                 ledger = Ledger(Location(job.target.uri, credentials.target))
                 ledger.put(handover.failure_path(job.attempt.run_key), failure)
         return 1

@@ -17,8 +17,7 @@ from lance_late_fetch.spark.failures import diagnose
 from lance_late_fetch.spark.plan import Plan, plan_query
 from lance_late_fetch.spark.shuffle import fetch_and_write
 from lance_late_fetch.spark.workers import WriteTask
-from lance_late_fetch.storage.atomicity import require_atomic_commits
-from lance_late_fetch.storage.destination import add_columns, plan_destination
+from lance_late_fetch.storage.destination import prepare_destination
 from lance_late_fetch.storage.publish import Publication, publish
 from lance_late_fetch.storage.source import Source, Table
 
@@ -39,11 +38,7 @@ def run(
         plan = _plan(spark, query, credentials)
         for line in plan.explanation.lines():
             log.info("%s", line)
-        destination = plan_destination([output.field for output in plan.outputs], target, location)
-        require_atomic_commits(location)
-        if destination.additions:
-            add_columns(location, destination.additions)
-            destination = plan_destination([output.field for output in plan.outputs], target, location)
+        destination = prepare_destination([output.field for output in plan.outputs], target, location)
         written = fetch_and_write(plan, WriteTask(plan.outputs, destination, tuple(credentials.secrets)))
         stages = physical.stages(spark, attempt.id)
     files = [file for task in written.staged for fragment in task.fragments for file in fragment.files]

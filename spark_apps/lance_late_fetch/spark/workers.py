@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from lance_late_fetch.errors import TransientError, brief
+from lance_late_fetch.errors import STORE_ERRORS, TransientError, brief
 from lance_late_fetch.location import redact
 from lance_late_fetch.storage.destination import Destination
 from lance_late_fetch.storage.scan import Scan
@@ -43,5 +43,5 @@ def _store_errors_without(secrets: tuple[str, ...]) -> Iterator[None]:
     """Spark copies a worker's exception into its log, its UI and the event log."""
     try:
         yield
-    except (OSError, ValueError) as error:
+    except STORE_ERRORS as error:
         raise TransientError(redact(brief(error), secrets)) from None

@@ -7,7 +7,7 @@ from functools import cache
 import lance
 import pyarrow as pa
 
-from lance_late_fetch.errors import JobError
+from lance_late_fetch.errors import STORE_ERRORS, JobError
 from lance_late_fetch.location import Location
 from lance_late_fetch.storage import tables
 from lance_late_fetch.storage.contention import is_conflict
@@ -40,22 +40,20 @@ def require_atomic_commits(location: Location) -> None:
     scratch = location.child(f"{FOLDER}/probe-{uuid.uuid4().hex}")
     create = lance.LanceOperation.Overwrite(pa.schema([("probe", pa.int8())]), [])
     try:
-        for second in (False, True):
+        # Without retries, Lance writes an overwrite's version blindly, and leaves the check to the store.
+        for read_version, is_repeat in ((0, False), (1, False), (1, True)):
             try:
                 lance.LanceDataset.commit(
-                    scratch.uri,
-                    create,
-                    read_version=0,
-                    max_retries=0,
-                    storage_options=scratch.storage_options,
+                    scratch.uri, create, read_version, max_retries=0, storage_options=scratch.storage_options
                 )
-            except (OSError, ValueError) as error:
-                if second and is_conflict(error):
+            except STORE_ERRORS as error:
+                if is_repeat and is_conflict(error):
                     return
-                if "NotImplemented" not in str(error):
-                    raise tables.store_error(f"Cannot write to {location.uri}", error, location) from None
+                if "NotImplemented" in str(error):
+                    break
+                raise tables.store_error(f"Cannot write to {location.uri}", error, location) from None
     finally:
-        with contextlib.suppress(OSError, ValueError):  # a leftover is harmless
+        with contextlib.suppress(*STORE_ERRORS):  # a leftover is harmless
             lance.LanceDataset.drop(scratch.uri, scratch.storage_options)
     raise JobError(
         f"The store behind {location.uri} does not honour conditional writes (If-None-Match), so two "

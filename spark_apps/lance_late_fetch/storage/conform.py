@@ -70,17 +70,28 @@ def _as_blobs(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 def _conform_items(array: pa.Array, kind: pa.DataType) -> pa.Array:
     if types.is_fixed_size_list(kind):
-        size = kind.list_size
-        array = array.cast(pa.list_(array.type.value_field.with_nullable(True), size))
-        items = conform(array.values.slice(array.offset * size, len(array) * size), kind.value_type)
-        return pa.FixedSizeListArray.from_arrays(items, type=kind, mask=_nulls(array))
+        return _as_fixed_size(array, kind)
     if types.is_fixed_size_list(array.type):
         array = array.cast(pa.large_list(array.type.value_field))
     bounds = array.offsets.to_numpy()
     items = array.values.slice(bounds[0], bounds[-1] - bounds[0])
+    if not len(items):  # Lance refuses an empty slice of strings
+        items = pa.nulls(0, items.type)
     offsets = pa.array(np.subtract(bounds, bounds[0]))
     if types.is_map(kind):
         keys, values = conform(items.field(0), kind.key_type), conform(items.field(1), kind.item_type)
         return pa.MapArray.from_arrays(offsets, keys, values, type=kind, mask=_nulls(array))
     lists = pa.LargeListArray if types.is_large_list(kind) else pa.ListArray
     return lists.from_arrays(offsets, conform(items, kind.value_type), type=kind, mask=_nulls(array))
+
+
+def _as_fixed_size(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Arrow's own cast crashes the process on lists that are all null."""
+    size = kind.list_size
+    if pc.any(pc.not_equal(pc.list_value_length(array), size)).as_py():
+        raise pa.ArrowInvalid(f"a list does not have {size} items")
+    items = conform(array.flatten(), kind.value_type)
+    if array.null_count:  # a null takes up its items too
+        present = np.repeat(array.is_valid().to_numpy(zero_copy_only=False), size)
+        items = items.take(pa.array(np.cumsum(present) - 1, mask=~present))
+    return pa.FixedSizeListArray.from_arrays(items, type=kind, mask=_nulls(array))

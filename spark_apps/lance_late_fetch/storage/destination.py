@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from lance_late_fetch.errors import JobError, brief, choices
+from lance_late_fetch.errors import STORE_ERRORS, JobError, brief, choices
 from lance_late_fetch.job import Target
 from lance_late_fetch.location import Location
 from lance_late_fetch.storage import tables
 from lance_late_fetch.storage.arrow_types import fits, is_blob_type, is_legacy_blob, walk
+from lance_late_fetch.storage.atomicity import require_atomic_commits
 from lance_late_fetch.storage.conform import conform_column
 from lance_late_fetch.storage.contention import is_conflict, rounds
 from lance_late_fetch.storage.partition import Partition, natural_type, typed_value
@@ -48,8 +49,17 @@ class Destination:
         return batch
 
 
-def plan_destination(result: Sequence[pa.Field], target: Target, location: Location) -> Destination:
-    """Writes nothing."""
+def prepare_destination(result: Sequence[pa.Field], target: Target, location: Location) -> Destination:
+    """Refuses what cannot be published. It changes the table only to add columns for `merge_schema`."""
+    destination = _match(result, target, location)
+    require_atomic_commits(location)
+    if not destination.additions:
+        return destination
+    add_columns(location, destination.additions)
+    return _match(result, target, location)
+
+
+def _match(result: Sequence[pa.Field], target: Target, location: Location) -> Destination:
     check_names([field.name for field in result])
     head = tables.open_if_exists(location)
     stored = list(head.schema) if head is not None else []
@@ -118,7 +128,7 @@ def add_columns(location: Location, fields: Sequence[pa.Field]) -> None:
             return
         try:
             head.add_columns(pa.schema(missing))
-        except OSError as error:
+        except STORE_ERRORS as error:
             if not is_conflict(error):
                 raise JobError(
                     f"Cannot add {[f.name for f in missing]} to {location.uri}: {brief(error)}"

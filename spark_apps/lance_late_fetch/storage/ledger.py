@@ -18,6 +18,7 @@ from typing import Any
 import lance
 from lance.file import LanceFileSession
 
+from lance_late_fetch.errors import STORE_ERRORS
 from lance_late_fetch.location import Location
 from lance_late_fetch.receipt import Receipt
 from lance_late_fetch.storage import tables
@@ -132,7 +133,12 @@ class Ledger:
 
     def receipt_of(self, run_key: str) -> Receipt | None:
         """The receipt of whichever try of this run committed."""
-        return next(self.published(lambda name: name.run_key == run_key), None)
+        try:
+            return next(self.published(lambda name: name.run_key == run_key), None)
+        except STORE_ERRORS as error:
+            raise tables.store_error(
+                f"Cannot read the receipts of {self.location.uri}", error, self.location
+            ) from None
 
     def put(self, path: str, data: dict[str, Any]) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -147,7 +153,7 @@ class Ledger:
                 try:
                     self.files.download_file(path, local)
                     return dict(json.loads(local.read_bytes()))
-                except (OSError, ValueError):
+                except STORE_ERRORS:
                     if not self.files.contains(path):
                         break
                     if last:
@@ -162,7 +168,7 @@ def live_files(dataset: lance.LanceDataset) -> set[str]:
 def _transaction(head: lance.LanceDataset, version: int) -> lance.Transaction | None:
     try:
         return head.read_transaction(version)
-    except (OSError, ValueError) as error:
+    except STORE_ERRORS as error:
         if "not found" in str(error).lower():
             return None
         raise

@@ -10,7 +10,7 @@ import lance
 from lance.fragment import FragmentMetadata
 from lance.schema import LanceSchema
 
-from lance_late_fetch.errors import JobError, LateFetchError, TransientError, brief
+from lance_late_fetch.errors import STORE_ERRORS, JobError, LateFetchError, TransientError, brief
 from lance_late_fetch.receipt import Receipt
 from lance_late_fetch.snapshot import Pin
 from lance_late_fetch.storage import tables
@@ -57,7 +57,7 @@ def publish(publication: Publication) -> Receipt:
         )
     try:
         return _Publisher(publication).run()
-    except (OSError, ValueError) as error:
+    except STORE_ERRORS as error:
         raise tables.store_error(f"Cannot commit to {location.uri}", error, location) from None
 
 
@@ -82,7 +82,7 @@ class _Publisher:
             return receipt
         try:
             self._ledger.store(replace(self._entry, receipt=receipt))
-        except OSError as error:  # the first receipt and the commit's own mark tell the same
+        except STORE_ERRORS as error:  # the first receipt and the commit's own mark tell the same
             log.warning("Committed, but could not add the version to the receipt: %s", brief(error))
         return receipt
 
@@ -107,7 +107,7 @@ class _Publisher:
                     max_retries=0,
                     storage_options=self._location.storage_options,
                 )
-            except (OSError, ValueError) as error:
+            except STORE_ERRORS as error:
                 # The reply may have been lost, so the next round first looks for this very commit.
                 self._request_may_be_in_flight |= not is_conflict(error)
                 overtaken = is_conflict(error) or self._head_version() != _version(head)
@@ -212,7 +212,7 @@ class _Publisher:
 
     def _give_up(self) -> None:
         """Removes what this attempt left, unless a commit may refer to it."""
-        with contextlib.suppress(OSError, ValueError, TransientError):
+        with contextlib.suppress(*STORE_ERRORS, TransientError):
             outcome, _ = self._entry.settle(tables.open_if_exists(self._location))
             if outcome is Outcome.NOT_COMMITTED and not self._request_may_be_in_flight:
                 self._ledger.withdraw(self._entry)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import lance
 
-from lance_late_fetch.errors import JobError, TransientError, brief, choices
+from lance_late_fetch.errors import STORE_ERRORS, JobError, TransientError, brief, choices
 from lance_late_fetch.location import Location, redact, secrets_in
 from lance_late_fetch.snapshot import Pin
 
@@ -18,7 +18,7 @@ _HOLD_PREFIX = "airflow-lance-hold-"
 def open_if_exists(location: Location, version: int | None = None) -> lance.LanceDataset | None:
     try:
         return lance.dataset(location.uri, version=version, storage_options=location.storage_options)
-    except (ValueError, OSError) as error:
+    except STORE_ERRORS as error:
         if "was not found" in str(error):
             return None
         raise store_error(f"Cannot open {location.uri}", error, location) from None
@@ -79,7 +79,7 @@ def hold_version(pin: Pin, location: Location, duration: timedelta) -> datetime:
     dataset = open_pinned(pin, location)
     try:
         dataset.create_branch(f"{_HOLD_PREFIX}{until.timestamp():.0f}-{uuid.uuid4().hex[:8]}", pin.version)
-    except (ValueError, OSError) as error:
+    except STORE_ERRORS as error:
         raise store_error(f"Cannot hold {pin.uri}, which needs write access", error, location) from None
     drop_expired_holds(dataset)
     return until
@@ -93,7 +93,7 @@ def drop_expired_holds(dataset: lance.LanceDataset) -> int:
             try:
                 dataset.branches.delete(name)
                 dropped += 1
-            except (ValueError, OSError) as error:  # as a rule, another task dropped it first
+            except STORE_ERRORS as error:  # as a rule, another task dropped it first
                 log.info("Left the expired hold %s: %s", name, brief(error))
     return dropped
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from lance.fragment import FragmentMetadata, write_fragments
 from lance.schema import LanceSchema
 
-from lance_late_fetch.errors import TransientError
+from lance_late_fetch.errors import STORE_ERRORS, TransientError
 from lance_late_fetch.storage import tables
 from lance_late_fetch.storage.conform import conform_column
 from lance_late_fetch.storage.destination import Destination
@@ -131,7 +131,7 @@ def write_files(
             storage_options=location.storage_options,
             return_transaction=True,
         )
-    except (OSError, ValueError) as error:
+    except STORE_ERRORS as error:
         raise (
             failures[0]
             if failures

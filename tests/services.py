@@ -1,0 +1,225 @@
+"""Real parts on loopback: a Spark standalone cluster, and Airflow with its scheduler."""
+
+import contextlib
+import json
+import os
+import socket
+import sqlite3
+import subprocess
+import sys
+import sysconfig
+import time
+import urllib.request
+import venv
+from pathlib import Path
+
+import psutil
+import pyspark
+
+SPARK_HOME = Path(pyspark.__file__).parent
+#: The tests' JVMs live for seconds, so the optimising compiler would only take a core from them.
+QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, what, seconds=300, pause=0.2):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"Timed out waiting for {what}"
+        time.sleep(pause)
+    return result
+
+
+def get_json(url, **request):
+    try:
+        with urllib.request.urlopen(urllib.request.Request(url, **request), timeout=60) as response:
+            return json.load(response)
+    except OSError:
+        return None
+
+
+def kill_tree(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def command_lines(root=None):
+    """Of the processes that the tests started."""
+    found = {}
+    for process in psutil.Process(root).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found[process] = " ".join(process.cmdline())
+    return found
+
+
+@contextlib.contextmanager
+def running(command, log, env):
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, stdout=output, stderr=output, env=env, cwd=log.parent) as process,
+    ):
+        try:
+            yield process
+        finally:
+            kill_tree(process.pid)
+
+
+def bare_python(folder, packages=()):
+    """An interpreter that has only these of the installed packages."""
+    venv.create(folder, symlinks=True)
+    site = next(folder.glob("lib/python*/site-packages"))
+    for pattern in packages:
+        for path in Path(sysconfig.get_path("purelib")).glob(pattern):
+            (site / path.name).symlink_to(path)
+    return str(folder / "bin" / "python")
+
+
+#: pylance and pyarrow, with what they require.
+WORKER_PACKAGES = (
+    *(
+        "lance",
+        "pylance*",
+        "lance_namespace*",
+        "pyarrow*",
+        "numpy*",
+        "pydantic",
+        "pydantic-*",
+        "pydantic_core*",
+    ),
+    *("annotated_types*", "typing_extensions*", "typing_inspection*", "urllib3*", "dateutil", "six.py"),
+)
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder, self.port, self.ui_port = folder, free_port(), free_port()
+        self.url = f"spark://127.0.0.1:{self.port}"
+        self.python = bare_python(folder / "python", WORKER_PACKAGES)
+
+    @contextlib.contextmanager
+    def started(self):
+        env = os.environ | {
+            "SPARK_HOME": str(SPARK_HOME),
+            "SPARK_DAEMON_MEMORY": "256m",
+            "SPARK_DAEMON_JAVA_OPTS": f"{QUICK_JVM} -Dspark.master.rest.enabled=false",
+            "SPARK_SCALA_VERSION": "2.13",
+        }
+        launch, on_loopback = str(SPARK_HOME / "bin" / "spark-class"), ["--host", "127.0.0.1"]
+        master = [launch, "org.apache.spark.deploy.master.Master", *on_loopback, "--port", str(self.port)]
+        worker = [
+            launch,
+            "org.apache.spark.deploy.worker.Worker",
+            *on_loopback,
+            "--cores",
+            "2",
+            "--memory",
+            "2g",
+        ]
+        worker += ["--work-dir", str(self.folder / "work"), "--webui-port", "0", self.url]
+        with running([*master, "--webui-port", str(self.ui_port)], self.folder / "master.log", env):
+            wait_for(self.state, "the Spark master")
+            with running(worker, self.folder / "worker.log", env) as self.worker:
+                wait_for(lambda: self.state()["aliveworkers"], "the Spark worker")
+                yield self
+
+    def state(self):
+        return get_json(f"http://127.0.0.1:{self.ui_port}/json/")
+
+
+def airflow_environment(home, **extra):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
+    return inherited | {
+        "AIRFLOW_HOME": str(home),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
+        "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "false",
+        "AIRFLOW_CONN_SPARK_DEFAULT": json.dumps({"conn_type": "spark", "host": "local[1]"}),
+        **extra,
+    }
+
+
+class Airflow:
+    def __init__(self, home, **environment):
+        self.home, port = home, free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.env = airflow_environment(
+            home,
+            AIRFLOW__API__HOST="127.0.0.1",
+            AIRFLOW__API__PORT=str(port),
+            AIRFLOW__API__BASE_URL=self.url,
+            AIRFLOW__API_AUTH__JWT_SECRET="a dummy secret that is long enough for the signature algorithm!!!",
+            AIRFLOW__CORE__EXECUTOR="LocalExecutor",
+            AIRFLOW__CORE__PARALLELISM="3",
+            AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS="true",
+            AIRFLOW__CORE__TEST_CONNECTION="Enabled",
+            AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL="3600",
+            AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE="false",
+            AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL="2",
+            **environment,
+        )
+
+    @contextlib.contextmanager
+    def started(self, dags):
+        self.cli("db", "migrate")
+        with contextlib.closing(sqlite3.connect(self.home / "airflow.db")) as database:
+            database.execute("PRAGMA journal_mode=WAL")
+        with contextlib.ExitStack() as stack:
+            for part in (["api-server"], ["scheduler", "--skip-serve-logs"], ["dag-processor"]):
+                command = [sys.executable, "-m", "airflow", *part]
+                stack.enter_context(running(command, self.home / f"{part[0]}.log", self.env))
+            self._token = wait_for(lambda: get_json(f"{self.url}/auth/token"), "the API server")[
+                "access_token"
+            ]
+            for dag in dags:
+                wait_for(
+                    lambda dag=dag: self.query("SELECT 1 FROM serialized_dag WHERE dag_id = ?", dag), dag, 120
+                )
+            yield self
+
+    def cli(self, *arguments):
+        done = subprocess.run(
+            [sys.executable, "-m", "airflow", *arguments], env=self.env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def api(self, path, body=None, method=None):
+        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{self.url}/api/v2/{path}", data, headers, method=method)
+        with urllib.request.urlopen(request, timeout=120) as response:
+            return json.loads(response.read() or "null")
+
+    def query(self, sql, *values):
+        with contextlib.closing(sqlite3.connect(self.home / "airflow.db", timeout=60)) as database:
+            return database.execute(sql, values).fetchall()
+
+    def trigger(self, dag, logical_date=None, **conf):
+        return self.api(f"dags/{dag}/dagRuns", {"logical_date": logical_date, "conf": conf})["dag_run_id"]
+
+    def finished(self, dag, run_id):
+        sql = "SELECT state FROM dag_run WHERE dag_id = ? AND run_id = ? AND state IN ('success', 'failed')"
+        return wait_for(lambda: self.query(sql, dag, run_id), f"{dag} {run_id}")[0][0]
+
+    def xcom(self, dag, run_id, task):
+        return self.api(f"dags/{dag}/dagRuns/{run_id}/taskInstances/{task}/xcomEntries/return_value")["value"]
+
+    def tries(self, dag, run_id, task):
+        return self.api(f"dags/{dag}/dagRuns/{run_id}/taskInstances/{task}")["try_number"]
+
+    def log(self, dag, run_id, task):
+        folder = self.home / "logs" / f"dag_id={dag}" / f"run_id={run_id}" / f"task_id={task}"
+        return "".join(path.read_text() for path in sorted(folder.glob("*.log")))
+
+    def clear(self, dag, run_id, task):
+        body = {"dry_run": False, "only_failed": False, "dag_run_id": run_id, "task_ids": [task]}
+        self.api(
+            f"dags/{dag}/clearTaskInstances", body | {"include_downstream": True, "reset_dag_runs": True}
+        )
