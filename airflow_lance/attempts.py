@@ -10,7 +10,7 @@ from lance_late_fetch.job import Attempt, Query, Target, digest, query_hash
 def attempt_for(context: Context, retries: int | None, query: Query, target: Target) -> Attempt:
     instance = context["ti"]
     map_index = -1 if instance.map_index is None else instance.map_index
-    run = {
+    run: dict[str, str | int] = {
         "dag_id": instance.dag_id,
         "task_id": instance.task_id,
         "run_id": instance.run_id,

@@ -43,14 +43,14 @@ def run_demo(documents_folder: Path | None, folder: Path | None, say: Say, progr
     late = documents[::_LATE_SHARE]
     on_time = [document for index, document in enumerate(documents) if index % _LATE_SHARE] or late
     for number, day in enumerate(days):
-        append_crawl(crawl, day.isoformat(), on_time[number::_DAYS] or on_time)
+        append_crawl(Location(crawl), day.isoformat(), on_time[number::_DAYS] or on_time)
     progress(f"Built {_DAYS} days of {crawl} from {len(documents):,} files. Setting up Airflow...")
     airflow.call("db", "migrate")
 
     say("day           source  rows in  rows out  target   shuffled  fetched late")
     for number, day in enumerate([*days, days[-1]]):
         if number == _DAYS:
-            append_crawl(crawl, day.isoformat(), late)
+            append_crawl(Location(crawl), day.isoformat(), late)
             say(f"Late pages arrive for {day}, and that day runs again:")
         # A run that is triggered at midnight covers the day that has just ended.
         airflow.call("dags", "test", _DAG_ID, f"{day + timedelta(days=1)}T00:00:00+00:00")

@@ -9,6 +9,8 @@ import lance
 import pyarrow as pa
 
 from lance_late_fetch.errors import JobError
+from lance_late_fetch.location import Location
+from lance_late_fetch.storage.tables import open_if_exists
 
 _SCHEMA = pa.schema(
     [
@@ -44,9 +46,10 @@ def read_documents(folder: Path, pattern: str = "*") -> list[Document]:
     return documents
 
 
-def append_crawl(uri: str, day: str, documents: Sequence[Document]) -> lance.LanceDataset:
+def append_crawl(location: Location, day: str, documents: Sequence[Document]) -> lance.LanceDataset:
     """Adds each document under its own URL, and some again under those of mirrors."""
-    first_id = lance.dataset(uri).count_rows() if Path(uri).exists() or "://" in uri else 0
+    existing = open_if_exists(location)
+    first_id = 0 if existing is None else existing.count_rows()
     chance = random.Random(first_id)
     copies = [(f"{mirror}/{path}", text) for path, text in documents for mirror in _sites(chance)]
     chance.shuffle(copies)
@@ -55,7 +58,13 @@ def append_crawl(uri: str, day: str, documents: Sequence[Document]) -> lance.Lan
         for number, (url, text) in enumerate(copies)
     ]
     table = pa.Table.from_pylist(rows, _SCHEMA)
-    return lance.write_dataset(table, uri, mode="append" if first_id else "create", max_rows_per_file=500)
+    return lance.write_dataset(
+        table,
+        location.uri,
+        mode="append" if first_id else "create",
+        max_rows_per_file=500,
+        storage_options=location.storage_options,
+    )
 
 
 def _sites(chance: random.Random) -> list[str]:

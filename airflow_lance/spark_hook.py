@@ -27,6 +27,7 @@ def require_spark_connection(conn_id: str) -> None:
 
 class LateFetchSubmitHook(SparkSubmitHook):
     _submission: Submission
+    _has_own_properties = False
 
     @classmethod
     def extending(cls, hook: SparkSubmitHook, submission: Submission) -> Self:

@@ -1,6 +1,9 @@
+import json
 import os
+import shutil
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -106,3 +109,42 @@ def spark_defaults(tmp_path_factory):
     )
     os.environ["SPARK_CONF_DIR"] = str(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def _watching_proxy(s3_endpoint):
+    with s3.Proxy(s3_endpoint) as running:
+        yield running
+
+
+@pytest.fixture
+def watched(_watching_proxy):
+    """The proxy through which the scheduler's tasks reach S3."""
+    _watching_proxy.seen.clear()
+    yield _watching_proxy
+    _watching_proxy.rule = None
+
+
+@pytest.fixture(scope="session")
+def airflow(tmp_path_factory, cluster, _watching_proxy, spark_defaults):
+    """A running Airflow with the example DAGs, set up as in docker-compose.yaml, and the tests' own DAGs."""
+    from tests.services import Airflow
+    from tests.tasks import lake_connection
+
+    home, here = tmp_path_factory.mktemp("airflow"), Path(__file__).parent
+    for folder in (here / "dags", here.parent / "dags"):
+        shutil.copytree(folder, home / "dags", dirs_exist_ok=True)
+    lake = json.dumps(lake_connection(_watching_proxy.endpoint))
+    service = Airflow(
+        home,
+        AIRFLOW_CONN_LAKE=lake,
+        AIRFLOW_CONN_WATCHED=lake,
+        AIRFLOW_CONN_LOCAL_SPARK=json.dumps({"conn_type": "spark", "host": "local[1]"}),
+        AIRFLOW_CONN_SPARK_DEFAULT=json.dumps(
+            {"conn_type": "spark", "host": "spark://127.0.0.1", "port": cluster.port}
+        ),
+        LANCE_EXAMPLE_ROOT=s3.new_bucket(_watching_proxy.upstream, "lake"),
+        SPARK_CONF_DIR=cluster.client_conf(spark_defaults),
+    )
+    with service.started(["backfilled", "manual", "impatient", "lance_daily_dedupe"]):
+        yield service

@@ -53,6 +53,7 @@ class Request:
     method: str
     path: str
     headers: dict
+    body: bytes
     #: Set by a rule: answer with this status and the request's headers, as S3 does for a bad signature.
     refuse: int | None = None
     #: Set by a rule: let the request through, and then close the connection.
@@ -76,12 +77,14 @@ class Proxy:
 
             def relay(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-                request = Request(self.command, self.path, {k.lower(): v for k, v in self.headers.items()})
+                request = Request(
+                    self.command, self.path, {k.lower(): v for k, v in self.headers.items()}, body
+                )
                 if proxy.rule:
                     proxy.rule(request)
                 proxy.seen.append(request)
                 time.sleep(proxy.latency)
-                status, headers, content = proxy.answer(request, body)
+                status, headers, content = proxy.answer(request)
                 if request.lose_reply:
                     self.close_connection = True
                     return
@@ -103,13 +106,13 @@ class Proxy:
         self._server.shutdown()
         self._server.server_close()
 
-    def answer(self, request, body):
+    def answer(self, request):
         if request.refuse:
             content = f"<Error><Code>Injected</Code><Message>{request.headers}</Message></Error>".encode()
             content = b"" if request.method == "HEAD" else content
             return request.refuse, {"Content-Length": len(content)}, content
         connection = http.client.HTTPConnection(self.upstream.removeprefix("http://"))
-        connection.request(request.method, request.path, body, request.headers)
+        connection.request(request.method, request.path, request.body, request.headers)
         response = connection.getresponse()
         content = response.read()
         connection.close()

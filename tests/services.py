@@ -101,6 +101,7 @@ WORKER_PACKAGES = (
 class Cluster:
     def __init__(self, folder):
         self.folder, self.port, self.ui_port = folder, free_port(), free_port()
+        self.app_ui_port = free_port()
         self.url = f"spark://127.0.0.1:{self.port}"
         self.python = bare_python(folder / "python", WORKER_PACKAGES)
 
@@ -129,6 +130,26 @@ class Cluster:
             with running(worker, self.folder / "worker.log", env) as self.worker:
                 wait_for(lambda: self.state()["aliveworkers"], "the Spark worker")
                 yield self
+
+    def client_conf(self, site):
+        """A SPARK_CONF_DIR whose jobs use the workers' Python, and keep a UI and an event log."""
+        for name in ("conf", "events"):
+            (self.folder / name).mkdir()
+        settings = {
+            "spark.pyspark.python": self.python,
+            "spark.pyspark.driver.python": sys.executable,
+            "spark.ui.enabled": "true",
+            "spark.ui.port": self.app_ui_port,
+            "spark.eventLog.enabled": "true",
+            "spark.eventLog.compress": "false",
+            "spark.eventLog.dir": self.folder / "events",
+        }
+        lines = [
+            (site / "spark-defaults.conf").read_text(),
+            *(f"{key} {value}" for key, value in settings.items()),
+        ]
+        (self.folder / "conf" / "spark-defaults.conf").write_text("\n".join(lines))
+        return str(self.folder / "conf")
 
     def state(self):
         return get_json(f"http://127.0.0.1:{self.ui_port}/json/")

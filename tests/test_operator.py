@@ -64,7 +64,7 @@ def test_retry_returns_the_receipt_without_spark_and_a_clear_needs_spark(job, sp
         ({"overwrite": "True"}, "exactly one way to write"),
         ({"replace_partition": None, "overwrite": "False"}, "exactly one way to write"),
         ({"allow_empty": "perhaps"}, "Give True or False"),
-        ({"parameters": {"p": object()}}, "parameter 'p' is a object"),
+        ({"parameters": {"p": {}}}, "parameter 'p' is a dict"),
         ({"deploy_mode": "cluster"}, "Only YARN and Kubernetes"),
         ({"env_vars": {"JAVA_HOME": "/no/java"}}, "no Java"),
         ({"sql": "SELECT nope FROM t"}, "`nope` cannot be resolved"),

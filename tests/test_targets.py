@@ -9,6 +9,7 @@ import pytest
 
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.snapshot import Pin
+from lance_late_fetch.spark.workers import WriteTask
 from tests.engine import page, read
 
 DAY = "SELECT * FROM t WHERE ds = :ds"
@@ -216,3 +217,24 @@ def test_target_that_is_also_the_source(engine, days):
     with pytest.raises(JobError, match="have changed since version 1 was pinned"):
         publish_day(engine, days, "a", sql, target=uri)
     assert sorted(read(uri)["id"].to_pylist()) == [4, 5, 10, 11, 12, 13]
+
+
+def test_task_that_fails_after_its_first_batch(engine, days, monkeypatch):
+    failed = engine.folder / "failed"
+
+    class FailsOnce(WriteTask):
+        def __call__(self, batches):
+            def interrupted():
+                for batch in batches:
+                    yield batch
+                    if not failed.exists():
+                        failed.touch()
+                        raise OSError("injected")
+
+            return WriteTask.__call__(self, interrupted())
+
+    monkeypatch.setattr("lance_late_fetch.spark.run.WriteTask", FailsOnce)
+    engine.spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", "2")
+    engine.run("SELECT * FROM t", days)
+    assert failed.exists()
+    assert ids(engine) == list(range(6))

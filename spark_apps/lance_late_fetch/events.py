@@ -17,6 +17,6 @@ def emit(kind: Kind, data: dict[str, Any]) -> None:
 def parse(line: str) -> tuple[Kind, dict[str, Any]] | None:
     _, mark, text = line.partition(_MARK)
     try:
-        return json.JSONDecoder().raw_decode(text)[0] if mark else None  # type: ignore[no-any-return]
+        return json.JSONDecoder().raw_decode(text)[0] if mark else None
     except json.JSONDecodeError:  # the JVM's own output cut into the line
         return None

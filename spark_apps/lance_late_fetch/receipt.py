@@ -25,6 +25,8 @@ class Receipt:
     shuffle_bytes: int = 0
     fetched_bytes: int = 0
     written_bytes: int = 0
+    spilled_bytes: int = 0
+    seconds: float = 0
     #: None until the commit is known to have happened.
     target_version: int | None = None
     target_commit_id: str | None = None

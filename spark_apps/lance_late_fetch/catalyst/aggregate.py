@@ -19,7 +19,8 @@ Pick = Callable[[Node], Node]
 def thread_aggregate(node: Node, child: Threaded, hoister: Hoister) -> Threaded:
     keys, results = _as_aggregate(node)
     groups = [(key, hoister.exact(key)) for key in keys]
-    columns, added, lineage = [], [], {}
+    added: list[Node] = []
+    columns, lineage = [], {}
     for result in results:
         inner = jvm.unaliased(result)
         picked = _picked(inner, child, hoister)

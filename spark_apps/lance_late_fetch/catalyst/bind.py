@@ -48,11 +48,11 @@ def bind(
 
     swaps, needs = [], []
     for node in jvm.nodes(execution.analyzed()):
-        leaf = by_id.get(rdd_id := leaves.rdd_id(node))
-        if leaf is None or rdd_id not in uses:  # a leaf that the optimiser removes is never run
+        found = leaves.rdd_id(node)
+        if found is None or found not in uses:  # a leaf that the optimiser removes is never run
             continue
-        positions = sorted(set().union(*(use.positions for use in uses[rdd_id])))
-        need = _need(leaf, node, positions, uses[rdd_id])
+        positions = sorted(set().union(*(use.positions for use in uses[found])))
+        need = _need(by_id[found], node, positions, uses[found])
         needs.append(need)
         swaps.append((node, _scan_node(spark, node, positions, *build(need))))
     return execution.analyzed().transformUpWithSubqueries(jvm.scala_map(swaps)), needs

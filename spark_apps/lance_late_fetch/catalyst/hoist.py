@@ -31,6 +31,7 @@ _COMPARISONS = {
 _BY_ORDER = {*_COMPARISONS, "In", "SortOrder", "Rank", "DenseRank", "PercentRank", "WindowSpecDefinition"}
 _COARSER_THAN_MICROS = {"Hour", "Minute", "Second", "TruncTimestamp", "to_date", "UnixTimestamp"}
 _TIMESTAMPS = {"timestamp", "timestamp_ntz"}
+_DIGESTS: dict[Hashable, Form] = {("Md5", None): Form.MD5, ("Sha2", None, "256"): Form.SHA256}
 _DIGESTIBLE = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _OUTER = "OuterReference"
 
@@ -208,4 +209,4 @@ def _scan_form(path: Path, lineage: Lineage) -> Form | None:
         return Form.CHARACTERS if first[0] == "Length" and not rest else Form.BYTES
     if any(has_blob(f) or f.type not in _DIGESTIBLE for f in fields):
         return None  # Lance's own functions would see the stored form
-    return {("Md5", None): Form.MD5, ("Sha2", None, "256"): Form.SHA256}.get(first)
+    return _DIGESTS.get(first)

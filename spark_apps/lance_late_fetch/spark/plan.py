@@ -55,7 +55,8 @@ def plan_frame(frame: DataFrame, stand_ins: Mapping[int, Source]) -> Plan:
     check_names(frame.columns)
     rewritten = rewrite(frame, stand_ins, partial(build_scan, frame.sparkSession))
     sources = {source.name: source for source in stand_ins.values()}
-    outputs, widths = [], {}
+    outputs = []
+    widths: dict[str, float] = {}
     for column, spark_field in zip(rewritten.columns, frame.schema, strict=True):
         lookups = []
         for origin, address in zip(column.origins, column.addresses, strict=False):

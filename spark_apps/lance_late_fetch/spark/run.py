@@ -1,6 +1,7 @@
 """A whole job on a given Spark session: plan, fetch and write, publish."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -32,7 +33,7 @@ def explain(spark: SparkSession, query: Query, credentials: Credentials) -> Expl
 def run(
     spark: SparkSession, query: Query, target: Target, attempt: Attempt, credentials: Credentials
 ) -> Receipt:
-    location = Location(target.uri, credentials.target)
+    location, start = Location(target.uri, credentials.target), time.monotonic()
     spark.sparkContext.setJobGroup(attempt.id, "Plan")
     with _diagnosed():
         plan = _plan(spark, query, credentials)
@@ -57,6 +58,8 @@ def run(
         late_columns=plan.explanation.late_columns,
         shuffle_bytes=sum(stage.shuffle_bytes for stage in stages),
         fetched_bytes=sum(task.fetched_bytes for task in written.staged),
+        spilled_bytes=sum(stage.spilled_bytes for stage in stages),
+        seconds=round(time.monotonic() - start, 3),
         written_bytes=sum(file.file_size_bytes or 0 for file in files),
     )
     own_pins = [

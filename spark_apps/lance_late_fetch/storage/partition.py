@@ -48,7 +48,7 @@ class Partition:
         """Physical offsets of the partition's live rows."""
         batches = fragment.to_batches(columns=list(self.values), with_row_address=True)
         found = [addresses_of(batch[ADDRESS].filter(self.contains(batch))) for batch in batches]
-        return np.concatenate([np.empty(0, np.int64), *found]) & OFFSET_MASK
+        return np.asarray(np.concatenate([np.empty(0, np.int64), *found]) & OFFSET_MASK)
 
 
 def natural_type(value: PartitionValue) -> pa.DataType:

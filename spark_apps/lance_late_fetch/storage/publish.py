@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -71,6 +72,7 @@ class _Publisher:
         self._request_may_be_in_flight = False
 
     def run(self) -> Receipt:
+        start = time.monotonic()
         self._ledger.store(self._entry)
         try:
             receipt = self._commit()
@@ -80,6 +82,7 @@ class _Publisher:
         if receipt.attempt_id != self._entry.receipt.attempt_id:
             self._give_up()
             return receipt
+        receipt = replace(receipt, seconds=round(receipt.seconds + time.monotonic() - start, 3))
         try:
             self._ledger.store(replace(self._entry, receipt=receipt))
         except STORE_ERRORS as error:  # the first receipt and the commit's own mark tell the same

@@ -101,7 +101,7 @@ class Source:
         # Values in memory against the same on disk scale the disk figures, which cover far more rows.
         small = np.flatnonzero(stored < BATCH_BYTES)
         picked = _spread(small, _SAMPLED_ROWS * _SAMPLED_FRAGMENTS)
-        picked = np.union1d(picked, small[stored[small].argmax(keepdims=True)]) if len(small) else picked
+        picked = np.union1d(picked, [small[stored[small].argmax()]]) if len(small) else picked
         seen = 0
         for part, _ in fetch_batches([(reader, survey[picked])]):
             seen = part.stop

@@ -74,7 +74,7 @@ def _row_sizes(files: LanceFileSession, path: str, page: _Page) -> Sizes:
             ends = np.frombuffer(files.read_range(path, page.offsets[0], page.sizes[0]), "<u8")
             ends = ends % np.uint64(page.sizes[1] + 1)
             if ends[-1] == page.sizes[1]:
-                return np.diff(ends.astype(np.int64), prepend=0).clip(0).astype(np.float32)
+                return np.asarray(np.diff(ends.astype(np.int64), prepend=0).clip(0), np.float32)
     return np.full(page.rows, sum(page.sizes) / max(page.rows, 1), np.float32)
 
 

@@ -3,6 +3,7 @@
 import logging
 import uuid
 from datetime import UTC, datetime, timedelta
+from typing import cast
 
 import lance
 
@@ -118,7 +119,7 @@ def _tagged_version(dataset: lance.LanceDataset, tag: str) -> int:
 
 def _version_at(dataset: lance.LanceDataset, asof: datetime) -> int:
     # Lance gives each time in the machine's zone, without saying so.
-    times = {v["version"]: v["timestamp"].astimezone(UTC) for v in dataset.versions()}
+    times = {v["version"]: cast(datetime, v["timestamp"]).astimezone(UTC) for v in dataset.versions()}
     version = max((number for number, time in times.items() if time <= asof), default=None)
     if version is None:
         raise JobError(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import reduce
 from typing import TYPE_CHECKING
 
 import lance
@@ -146,9 +145,11 @@ def write_files(
 
 
 def layout_of(schema: LanceSchema) -> Layout:
-    def describe(field: "LanceField", parents: tuple[str, ...]) -> Layout:
-        path = (*parents, field.name())
-        own = {field.id(): (path, str(field.to_arrow().type))}
-        return reduce(lambda found, child: found | describe(child, path), field.children(), own)
+    def describe(field: "LanceField", path: tuple[str, ...], kind: pa.DataType) -> Layout:
+        found: Layout = {field.id(): (path, str(kind))}
+        for child in field.children():  # a top-level type spells out its children's
+            found |= describe(child, (*path, child.name()), kind)
+        return found
 
-    return {id_: what for field in schema.fields() for id_, what in describe(field, ()).items()}
+    tops = zip(schema.fields(), schema.to_pyarrow(), strict=True)
+    return {id_: what for f, arrow in tops for id_, what in describe(f, (f.name(),), arrow.type).items()}

@@ -1,0 +1,71 @@
+"""The ways that need no Spark."""
+
+import json
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import lance
+import numpy as np
+import pyarrow as pa
+from lance.fragment import FragmentMetadata, write_fragments
+from numpy.typing import NDArray
+
+from benchmarks.jobs import JOBS, Job
+from benchmarks.trial import Trial
+
+_BATCH_BYTES = 8_000_000
+
+
+def floor(job: Job, trial: Trial) -> None:
+    """Copies the known winning rows on all cores."""
+    table = lance.dataset(f"{trial.data}/t.lance", storage_options=trial.storage_options)
+    step, cores = max(1, int(_BATCH_BYTES / trial.row_bytes)), os.cpu_count() or 1
+
+    def copy(rows: NDArray[np.int64]) -> list[FragmentMetadata]:
+        taken = (b for at in range(0, len(rows), step) for b in table.take(rows[at : at + step]).to_batches())
+        return write_fragments(
+            pa.RecordBatchReader.from_batches(table.schema, taken), trial.target, mode="overwrite"
+        )
+
+    with ThreadPoolExecutor(cores) as pool:
+        parts = list(pool.map(copy, np.array_split(np.load(trial.winners_file), cores)))
+    fragments = [fragment for part in parts for fragment in part]
+    lance.LanceDataset.commit(trial.target, lance.LanceOperation.Overwrite(table.schema, fragments))
+
+
+def with_daft(job: Job, trial: Trial) -> None:
+    """Finds the keys on the light columns and streams the table past them, as memory demands."""
+    import daft
+
+    daft.set_execution_config(default_morsel_size=max(1, int(_BATCH_BYTES / trial.row_bytes)))
+    options = {"batch_size": max(1, int(_BATCH_BYTES / trial.row_bytes))}
+
+    def table(name: str = "t") -> "daft.DataFrame":
+        return daft.read_lance(f"{trial.data}/{name}.lance", default_scan_options=options)
+
+    result = table()
+    if job.where:
+        result = result.where(job.where)
+    if job.labels:
+        result = table(job.labels).collect().join(result, on="id")
+    if job.best_per:
+        key = daft.col("value").hash() if job.hashes_value else daft.col(job.best_per)
+        scored = table().select("id", "score", key.alias("key")).collect()
+        best = scored.groupby("key").max("score").join(scored, on=["key", "score"]).select("id").collect()
+        result = result.join(best, on="id", how="semi")
+    (result.sort("score") if job.is_shuffle else result).write_lance(trial.target)
+
+
+def main() -> None:
+    trial = Trial(**json.loads(sys.argv[1]))
+    if trial.way == "daft":
+        import daft  # noqa: F401  Its import is its start, and is not timed as part of the job.
+    start = time.perf_counter()
+    {"floor": floor, "daft": with_daft}[trial.way](JOBS[trial.job], trial)
+    trial.report(time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    main()

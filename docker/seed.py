@@ -1,0 +1,17 @@
+"""Gives the compose stack's S3 store a bucket, and a crawl of the last three days."""
+
+import sysconfig
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from urllib.request import Request, urlopen
+
+from airflow_lance.hooks import LanceHook
+from airflow_lance.sample_table import append_crawl, read_documents
+from lance_late_fetch.storage.tables import open_if_exists
+
+crawl = LanceHook("lake").location("s3://lake/crawl.lance")
+urlopen(Request(f"{crawl.options['aws_endpoint']}/lake", method="PUT")).close()
+if open_if_exists(crawl) is None:
+    documents = read_documents(Path(sysconfig.get_path("stdlib")), "*.py")
+    for ago in (3, 2, 1):
+        append_crawl(crawl, f"{datetime.now(UTC) - timedelta(days=ago):%F}", documents[ago - 1 :: 3])
