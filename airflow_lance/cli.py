@@ -80,18 +80,21 @@ def explain(make_query: Callable[[], Query], spark: SparkOptions, as_json: bool)
 @json_option
 def history(uri: str, as_json: bool) -> None:
     """List who published what to a table, and from which inputs."""
-    from lance_late_fetch.storage.ledger import Ledger
+    from lance_late_fetch.storage.ledger import Ledger, Outcome
     from lance_late_fetch.storage.tables import open_latest
 
     location = Location(clean_uri(uri))
     open_latest(location)
-    receipts = sorted(Ledger(location).published(), key=lambda receipt: receipt.target_version or 0)
+    receipts = [
+        receipt for outcome, receipt in Ledger(location).settled() if outcome is not Outcome.NOT_COMMITTED
+    ]
+    receipts.sort(key=lambda receipt: receipt.target_version or 0)
     if as_json:
         click.echo(json.dumps({"receipts": [receipt.to_json() for receipt in receipts]}))
         return
     for receipt in receipts:
         click.echo(
-            f"version {receipt.target_version}  {receipt.started_at[:19]}Z  {receipt.scope}  "
+            f"version {receipt.target_version or 'unknown'}  {receipt.started_at[:19]}Z  {receipt.scope}  "
             f"{receipt.rows:,} rows  by {receipt.author}  from {receipt.inputs}"
         )
     if not receipts:

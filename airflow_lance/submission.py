@@ -12,6 +12,7 @@ import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from importlib.resources import files
+from importlib.util import cache_from_source
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,11 @@ class Submission:
         engine = Path(lance_late_fetch.__file__).parent
         with zipfile.ZipFile(self.archive, "w", strict_timestamps=False) as archive:
             for path in engine.rglob("*.py"):
-                archive.write(path, path.relative_to(engine.parent))
+                name = path.relative_to(engine.parent)
+                archive.write(path, name)
+                # Python caches nothing from an archive. It checks this copy, and ignores one that does not fit.
+                if (compiled := Path(cache_from_source(str(path)))).exists():
+                    archive.write(compiled, name.with_suffix(".pyc"))
             archive.writestr(f"{engine.name}/{handover.JOB_FILE}", pickle.dumps(job, protocol=4))
 
     def environment(self, master: str, given: dict[str, str]) -> dict[str, str]:
@@ -85,6 +90,8 @@ class Submission:
             return JobError(
                 "Spark found no Java that it can run on. Install Java 17 or 21, or set JAVA_HOME."
             )
+        if "java.lang.OutOfMemoryError" in output:
+            return TransientError("Spark's JVM ran out of memory. Raise driver_memory or executor_memory.")
         if exit_code == 0:
             return TransientError(
                 "spark-submit exited with code 0, but the target has no commit from this run."

@@ -21,6 +21,8 @@ QUERIES = {
     "hashed by the scan": "SELECT id, md5(value) AS h, length(value) AS n FROM t",
     "read by Spark": "SELECT id, contains(value, X'0001020304') AS found, sha1(value) AS h FROM t",
 }
+#: Spark holds ten times a value's size for each core. Only the last query gives it one.
+MEMORY = {"read by Spark": "4g"}
 #: One unit of data, as (count, bytes of each value).
 _MIX = ((20_000, 10), (2, 200_000_000), (20_000, 10), (2_000, 10_000), (50, 1_000_000))
 _SCHEMA = pa.schema([("id", pa.int64()), ("value", pa.large_binary())])
@@ -39,11 +41,11 @@ def write_mixed(uri: Path, units: int) -> lance.LanceDataset:
     return lance.write_dataset(pa.RecordBatchReader.from_batches(_SCHEMA, batches()), uri)
 
 
-def worker_peak(source: lance.LanceDataset, sql: str, target: Path) -> int:
-    """Runs a job on two cores, with Spark's default memory."""
+def worker_peak(source: lance.LanceDataset, sql: str, target: Path, memory: str = "1g") -> int:
+    """Runs a job on two cores, with Spark's default memory unless another is given."""
     job = Job(Query({"t": pin_version(Location(source.uri))}, sql), Target(str(target), {}))
     with metered() as peaks:
-        submit(job, SparkOptions("local[2]"), lambda _: None)
+        submit(job, SparkOptions("local[2]", [f"spark.driver.memory={memory}"]), lambda _: None)
     return peaks.worker_bytes
 
 
@@ -54,7 +56,7 @@ def main() -> None:
             source = write_mixed(Path(folder, "source"), units)
             size = units * sum(count * size for count, size in _MIX)
             for name, sql in QUERIES.items():
-                peak = worker_peak(source, sql, Path(folder, "target"))
+                peak = worker_peak(source, sql, Path(folder, "target"), MEMORY.get(name, "1g"))
                 click.echo(f"{size / 1e9:.1f} GB, {name}: {peak / 1e6:.0f} MB")
                 shutil.rmtree(Path(folder, "target"))
 

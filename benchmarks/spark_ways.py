@@ -107,7 +107,7 @@ def recipe(spark: SparkSession, job: Job, trial: Trial) -> None:
         for fragment_id, group in itertools.groupby(rows, lambda row: row["_fragid"]):
             fragment = table.get_fragment(fragment_id)
             assert fragment is not None
-            while chunk := list(itertools.islice(group, _RECIPE_BATCH_ROWS)):  # noqa: B031
+            while chunk := list(itertools.islice(group, _RECIPE_BATCH_ROWS)):
                 taken = fragment.take([row["_rowaddr"] & 0xFFFFFFFF for row in chunk], ["value"]).to_pylist()
                 yield from ((*row[:-2], found["value"]) for row, found in zip(chunk, taken, strict=True))
 

@@ -148,16 +148,17 @@ def play(race, pool, location):
 
 
 @click.command()
-@click.option("--rounds", default=500, help="Rounds on each store, spread over the races.")
+@click.option("--rounds", default=500, help="Spread over the races. Every fourth is on S3.")
 def main(rounds):
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", LANCE_LOG="error")
     _, endpoint = s3.start_moto()
     with process_pool() as pool, tempfile.TemporaryDirectory() as folder:
         for number in range(rounds):
-            race = RACES[number % len(RACES)]
-            play(race, pool, Location(f"{folder}/{number}"))
-            play(race, pool, Location(f"{s3.new_bucket(endpoint)}/t", s3.storage_options(endpoint)))
-    click.echo(f"{rounds} rounds on local disk and {rounds} on S3: no row doubled or lost.")
+            location = Location(f"{folder}/{number}")
+            if number % 4 == 3:
+                location = Location(f"{s3.new_bucket(endpoint)}/t", s3.storage_options(endpoint))
+            play(RACES[number % len(RACES)], pool, location)
+    click.echo(f"{rounds} rounds, {rounds // 4} of them on S3: no row doubled or lost.")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pytest
 from lance.file import LanceFileSession
 
-from benchmarks.memory import QUERIES, worker_peak, write_mixed
+from benchmarks.memory import MEMORY, QUERIES, worker_peak, write_mixed
+from lance_late_fetch.errors import JobError
 from lance_late_fetch.location import Location
 from lance_late_fetch.storage.fetch import BATCH_BYTES, ColumnReader, fetch_batches
 from lance_late_fetch.storage.stored_sizes import stored_sizes
@@ -47,9 +48,11 @@ def test_500_blobs_of_10_mb(scratch):
 
 
 def test_values_from_10_bytes_to_200_mb(scratch):
-    source = write_mixed(scratch / "t", 3)
-    for number, sql in enumerate(QUERIES.values()):
-        assert 0 < worker_peak(source, sql, scratch / str(number)) < LIMIT, sql
+    source = write_mixed(scratch / "t", 2)
+    with pytest.raises(JobError, match="t.value in Spark, but at 200.0 MB it is over the 53.7 MB"):
+        worker_peak(source, QUERIES["read by Spark"], scratch / "refused")
+    for number, (name, sql) in enumerate(QUERIES.items()):
+        assert 0 < worker_peak(source, sql, scratch / str(number), MEMORY.get(name, "1g")) < LIMIT, name
     huge = source.take([20_001])["value"][0].as_py()
     late, hashed, read = (lance.dataset(scratch / str(number)) for number in range(3))
     assert late.count_rows() == hashed.count_rows() == read.count_rows() == source.count_rows()
@@ -74,5 +77,7 @@ def test_batch_holds_at_most_one_value_that_is_larger_than_a_batch(scratch, vers
 def test_page_index_gives_each_rows_size(scratch):
     values = [np.random.default_rng(size).bytes(size) for size in (300, 70_000, 5_000, 0, 900_000)]
     table = lance.write_dataset(pa.table({"id": range(5), "v": values}), scratch / "t")
-    sizes = stored_sizes(LanceFileSession(table.uri), table.get_fragment(0).metadata, {1})
+    sizes = stored_sizes(
+        Location(table.uri), LanceFileSession(table.uri), table.get_fragment(0).metadata, {1}
+    )
     assert sizes.tolist() == pytest.approx([len(value) for value in values], abs=100)

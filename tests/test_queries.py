@@ -74,7 +74,7 @@ QUERIES = [
     ("SELECT * FROM t WHERE NOT EXISTS (SELECT 1 FROM u WHERE md5(body) = md5(html))", BOTH),
     ("SELECT * FROM t a WHERE score = (SELECT max(score) FROM t b WHERE b.url = a.url)", BOTH),
     ("SELECT id, html, (SELECT count(*) FROM u) n FROM t WHERE score > (SELECT avg(score) FROM t)", [HTML]),
-    ("SELECT id, html, n FROM t, LATERAL (SELECT count(*) n FROM u WHERE ref = id)", []),
+    ("SELECT id, html, n FROM t, LATERAL (SELECT count(*) n FROM u WHERE ref = id)", [HTML]),
     ("SELECT count(*) n FROM t", []),
     (
         "SELECT ds, count(html) n, sum(length(html)) size, count(DISTINCT md5(html)) kinds FROM t GROUP BY ds",
@@ -96,6 +96,14 @@ QUERIES = [
         [HTML, BODY],
     ),
     ("SELECT html FROM t UNION ALL SELECT 'made up'", []),
+    (
+        "SELECT md5(html) h, html FROM (SELECT html FROM t UNION ALL SELECT label FROM u) DISTRIBUTE BY h",
+        [HTML],
+    ),
+    (
+        "SELECT html, left(html, 9) start, regexp_extract(html, '<p>(.*)</p>') n FROM t DISTRIBUTE BY url",
+        [HTML],
+    ),
     ("SELECT html FROM t UNION SELECT body FROM u", []),
     ("SELECT html FROM t INTERSECT SELECT body FROM u", []),
     ("SELECT html FROM t EXCEPT ALL SELECT body FROM u", []),
@@ -157,7 +165,8 @@ def tables(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("sql", "late"), QUERIES, ids=[sql[:90] for sql, _ in QUERIES])
-def test_query_equals_eager_spark(engine, tables, sql, late):
+def test_query_equals_eager_spark(engine, tables, sql, late, monkeypatch):
+    monkeypatch.setattr("lance_late_fetch.spark.sizing._SMALLEST_TASK_BYTES", 5000)  # the path of a large job
     engine.spark.conf.set("spark.sql.autoBroadcastJoinThreshold", "-1")
     assert rows(engine.result(sql, **tables)) == rows(engine.eager(sql, **tables))
     assert engine.receipt.late_columns == late
@@ -165,6 +174,7 @@ def test_query_equals_eager_spark(engine, tables, sql, late):
 
 @pytest.mark.parametrize("sql", ORDERED)
 def test_top_level_order_reaches_the_target(engine, tables, sql, monkeypatch):
+    monkeypatch.setattr("lance_late_fetch.spark.sizing._SMALLEST_TASK_BYTES", 1)
     monkeypatch.setattr("lance_late_fetch.spark.sizing._LARGEST_TASK_BYTES", 5000)
     assert engine.result(sql, **tables).to_pylist() == engine.eager(sql, **tables).to_pylist()
     assert engine.receipt.late_columns == [HTML]
@@ -186,6 +196,11 @@ def test_explain_says_why_a_column_is_not_late(engine, tables):
     "sql",
     [
         "SELECT DISTINCT html FROM t",
+        "SELECT count(*) n FROM t GROUP BY ROLLUP (html)",
+        "SELECT count(DISTINCT html) a, count(DISTINCT url) b FROM t",
+        "SELECT id, concat_ws(' ', url, html) joined FROM t ORDER BY id",
+        "SELECT html, substr(html, 2) rest FROM t ORDER BY id",
+        "SELECT explode(split(html, '<')) part FROM t DISTRIBUTE BY id",
         "SELECT url, max(html) html FROM t GROUP BY url",
         "SELECT url, collect_list(html) pages FROM t GROUP BY url",
         "SELECT id, upper(html) loud FROM t ORDER BY score",

@@ -59,6 +59,7 @@ def test_second_run_leaves_one_copy_and_other_days_whole(engine, days):
         ("SELECT * FROM t WHERE id < 0", "would remove 2 rows .* allow_empty"),
         ("SELECT html AS id FROM t", "'id' is string in the result but int64"),
         ("SELECT id, 1 AS extra FROM t", "no column 'extra'. Set merge_schema"),
+        ("SELECT array(string(X'ff'))[0] AS html FROM t", "'html' has text that is not UTF-8"),
         ("SELECT id DIV (id - id) AS id FROM t", "DIVIDE_BY_ZERO"),
     ],
 )
@@ -167,6 +168,8 @@ def test_merge_schema_adds_a_column(engine, days):
     publish_day(engine, days, "a")
     publish_day(engine, days, "b", "SELECT *, id * 2 AS twice FROM t WHERE ds = :ds", merge_schema=True)
     assert read(engine.target)["twice"].to_pylist() == [None, None, 4, 6]
+    with pytest.raises(JobError, match="no partition column 'dss'. Did you mean 'ds'"):
+        engine.run("SELECT * FROM t", days, partition={"dss": "a"}, merge_schema=True)
 
 
 @pytest.mark.parametrize(
@@ -238,3 +241,11 @@ def test_task_that_fails_after_its_first_batch(engine, days, monkeypatch):
     engine.run("SELECT * FROM t", days)
     assert failed.exists()
     assert ids(engine) == list(range(6))
+
+
+def test_executors_find_the_rows_to_replace_in_a_target_of_many_fragments(engine, days, monkeypatch):
+    lance.write_dataset(read(days["t"]).take([0, 2, 1, 1, 4, 5]), engine.target, max_rows_per_file=2)
+    monkeypatch.setattr("lance_late_fetch.spark.run._FRAGMENTS_PER_TASK", 1)
+    monkeypatch.setattr("lance_late_fetch.storage.partition.Partition.offsets_in", None)  # on the driver only
+    publish_day(engine, days, "a")
+    assert ids(engine) == [0, 1, 2, 4, 5]

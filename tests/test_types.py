@@ -162,6 +162,8 @@ EDGE = f"timestamp_micros({NANOS // 1000})"
             "SELECT * FROM t WHERE to_date(at) = '2026-04-24' AND hour(at) = 3 ORDER BY at DESC, id",
             [3, 0, 1, 5, 2],
         ),
+        ("SELECT * FROM t WHERE at = '2026-04-24 03:06:40.000000002'", [0]),
+        ("SELECT * FROM t WHERE at > TIMESTAMP '2026-04-24 03:06:40.000000001Z' ORDER BY id", [0, 3]),
         ("SELECT b.* FROM t a JOIN t b ON a.at = b.at AND a.id < b.id", [5]),
         (
             "SELECT * FROM t QUALIFY rank() OVER (PARTITION BY kind ORDER BY at) = 1 ORDER BY id",
@@ -187,6 +189,8 @@ def test_everyday_types_are_filtered_sorted_and_joined_exactly(engine, events, s
 def test_nanoseconds_are_never_rounded_silently(engine, events):
     with pytest.raises(JobError, match=r"computes on t\.at .* cannot hold exactly"):
         engine.result("SELECT at + INTERVAL 1 DAY AS later FROM t", t=events)
+    with pytest.raises(JobError, match=r"computes on t\.at"):
+        engine.result("SELECT count(*) OVER (ORDER BY at RANGE INTERVAL 1 HOUR PRECEDING) n FROM t", t=events)
     assert engine.result("SELECT count(DISTINCT at) n FROM t", t=events)["n"].to_pylist() == [4]
 
 
@@ -264,9 +268,49 @@ def test_computed_columns_keep_their_values(engine):
              INTERVAL 2 DAYS span, map('a', array(1, NULL)) m, named_struct('x', X'00') s, NULL nothing FROM t"""
     source = engine.table(pa.table({"id": [1]}))
     assert engine.result(sql, t=source).to_pylist() == engine.eager(sql, t=source).to_pylist()
+    sql = "SELECT array() nothing, named_struct('variant', 1) s FROM t"
+    assert engine.result(sql, t=source).to_pylist() == [{"nothing": [], "s": {"variant": 1}}]
 
 
 @pytest.mark.parametrize("expression", ["parse_json('1')", "INTERVAL 1 MONTH", "make_interval(1, 1, 1)"])
 def test_result_type_that_lance_lacks_is_refused(engine, expression):
     with pytest.raises(JobError, match="Lance has no type for column 'odd'"):
         engine.result(f"SELECT {expression} AS odd FROM t", t=engine.table(pa.table({"id": [1]})))
+
+
+def test_union_of_nanoseconds_and_microseconds(engine, events):
+    coarse = engine.table(
+        pa.table({"id": [9], "at": pa.array([NANOS // 1000 + 2], pa.timestamp("us", "UTC"))})
+    )
+    sql = f"SELECT * FROM (SELECT id, at FROM t UNION ALL SELECT * FROM u) WHERE at > {EDGE} ORDER BY at DESC LIMIT 3"
+    assert engine.result(sql, t=events, u=coarse)["at"].cast(pa.int64()).to_pylist() == [
+        NANOS + n for n in (2000, 1000, 2)
+    ]
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT {0} FROM t, LATERAL (SELECT id + 1 n)",
+        "SELECT {0} FROM t EXCEPT SELECT {0} FROM t WHERE id = 1",
+        "WITH c AS (SELECT *, rand() r FROM t) SELECT {0} FROM c WHERE r < 0.5 UNION ALL SELECT {0} FROM c WHERE r >= 0.5",
+        "SELECT {0} FROM t GROUP BY ROLLUP ({0})",
+        "SELECT {0} FROM t a FULL JOIN t b USING ({0})",
+    ],
+)
+def test_types_survive_where_no_address_can_follow(engine, every_type, sql):
+    names = ["uint8", "vector", "large_binary"]
+    assert engine.result(sql.format(", ".join(names)), t=every_type).schema.types == [
+        COLUMNS[n].type for n in names
+    ]
+
+
+@pytest.mark.parametrize("size", [1, 400], ids=["carried", "late"])
+def test_dictionaries_that_do_not_fit_one_index_type(engine, size):
+    kind = pa.dictionary(pa.int8(), pa.string())
+    parts = [
+        pa.array([f"{part}{n}" * size for n in range(100)]).dictionary_encode().cast(kind) for part in "ab"
+    ]
+    source = engine.table(pa.table({"id": range(200), "d": pa.chunked_array(parts)}), max_rows_per_file=100)
+    assert engine.result(SHUFFLE_ALL, t=source).to_pydict() == read(source).to_pydict()
+    assert engine.dataset.schema == source.schema

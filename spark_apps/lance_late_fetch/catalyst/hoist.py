@@ -170,12 +170,33 @@ class Hoister:
         return expression.transformUp(jvm.scala_map([(column, micros)]))
 
     def _pair(self, expression: Node) -> Node:
-        column, micros, nanos = self._nanosecond(expression), self._micros(expression), jvm.literal(0)
+        column, micros, nanos = (
+            self._nanosecond(expression),
+            self._micros(expression),
+            _nanos_in_text(expression),
+        )
         if column is not None:
             nanos = self._companion(column, Derivation.by_scan(Form.NANOS), nanos)
         members = [jvm.literal("micros"), micros, jvm.literal("nanos"), nanos]
         pair = jvm.expression("CreateNamedStruct", jvm.seq(members))
         return jvm.expression("If", jvm.expression("IsNull", micros), jvm.null(pair.dataType()), pair)
+
+
+def _nanos_in_text(expression: Node) -> Node:
+    """The digits that Spark drops when it reads a timestamp with more than six."""
+    while expression.nodeName() == "Cast":
+        expression = expression.child()
+    if expression.dataType().typeName() == "string":
+        text = expression
+    elif expression.nodeName() == "Literal":
+        origin = expression.origin()
+        has_text = origin.sqlText().isDefined() and origin.startIndex().isDefined()
+        text = jvm.literal(origin.context().fragment() if has_text else "")
+    else:
+        return jvm.literal(0)
+    digits = jvm.expression("RegExpExtract", text, jvm.literal(r"\.\d{6}(\d{1,3})"), jvm.literal(1))
+    padded = jvm.expression("StringRPad", digits, jvm.literal(3), jvm.literal("0"))
+    return jvm.expression("Cast", padded, jvm.literal(0).dataType(), jvm.option("UTC"))
 
 
 def _chain(expression: Node) -> tuple[Node, Path, Callable[[Node], Node]] | None:

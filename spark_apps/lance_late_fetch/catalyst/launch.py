@@ -10,3 +10,8 @@ def submitted_conf(withheld: str) -> tuple[SparkConf, str | None]:
     SparkContext._ensure_initialized()
     value = jvm.java_class("java.lang.System").clearProperty(withheld)
     return SparkConf(), value
+
+
+def as_bytes(memory: str) -> int:
+    """A memory setting, read as Spark reads it."""
+    return int(jvm.java_class("org.apache.spark.network.util.JavaUtils").byteStringAsMb(memory)) << 20

@@ -9,6 +9,7 @@ from lance_late_fetch.catalyst import jvm, statement
 from lance_late_fetch.catalyst.bind import Need, ScanBuilder, bind
 from lance_late_fetch.catalyst.jvm import Node
 from lance_late_fetch.catalyst.thread import thread
+from lance_late_fetch.catalyst.trace import trace
 from lance_late_fetch.storage.source import Column, Source
 
 
@@ -32,9 +33,7 @@ class Rewritten:
     is_ordered: bool
 
 
-def rewrite(
-    frame: DataFrame, sources: Mapping[int, Source], build: ScanBuilder, *, late: bool = True
-) -> Rewritten:
+def rewrite(frame: DataFrame, sources: Mapping[int, Source], build: ScanBuilder) -> Rewritten:
     spark, plan = frame.sparkSession, statement.prepared(frame)
     threaded, plan_leaves = thread(spark, plan, sources)
     top: dict[int, Node] = {}
@@ -45,10 +44,12 @@ def rewrite(
         return str(top[key].name())
 
     columns = []
-    for name, attribute in zip(frame.columns, jvm.items(plan.output()), strict=True):
+    for position, (name, attribute) in enumerate(zip(frame.columns, jvm.items(plan.output()), strict=True)):
         known = threaded.lineage.get(key := jvm.key(attribute))
-        origins, padded = (tuple(known.columns), known.padded) if known else ((), True)
-        if late and known and any(column.by_address for column in origins):
+        origins, padded = (
+            (tuple(known.columns), known.padded) if known else (trace(plan, position, sources), True)
+        )
+        if known and any(column.by_address for column in origins):
             addresses = tuple(selected(address) for _, address in known.origins)
             columns.append(ResultColumn(name, origins, padded, None, addresses))
         else:

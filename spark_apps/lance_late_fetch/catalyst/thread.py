@@ -23,7 +23,7 @@ from lance_late_fetch.storage.source import Source
 # These output their children's columns, and read a column only where an expression names it.
 _TRANSPARENT = {
     *("Filter", "Sort", "GlobalLimit", "LocalLimit", "Offset", "Join", "Window", "Generate", "Sample"),
-    *("Repartition", "RepartitionByExpression", "RebalancePartitions", "ResolvedHint"),
+    *("Repartition", "RepartitionByExpression", "RebalancePartitions", "ResolvedHint", "LateralJoin"),
 }
 _PADDED_SIDES = {"LEFT OUTER": {1}, "RIGHT OUTER": {0}, "FULL OUTER": {0, 1}}
 
@@ -120,7 +120,9 @@ class _Walk:
             for side, child in enumerate(children)
             for key, known in child.lineage.items()
         }
-        if kind == "Window":
+        if kind == "Window" and any(map(_has_range_bound, jvm.items(node.windowExpressions()))):
+            hoister = hoister.without_columns()  # the sort key must stay a type that can be added to
+        elif kind == "Window":
             node = jvm.copy(node, {1: jvm.seq(map(hoister.exact, jvm.items(node.partitionSpec())))})
         plan = _rewritten(node, hoister.rewrite).withNewChildren(jvm.seq(child.plan for child in children))
         return Threaded.of(plan, lineage)
@@ -148,6 +150,12 @@ def _restored(threaded: Threaded, original: Node) -> Node:
 def _rewritten(node: Node, rewrite: Callable[[Node], Node]) -> Node:
     pairs = [(old, new) for old in jvm.items(node.expressions()) if (new := rewrite(old)) is not old]
     return node.transformExpressionsDown(jvm.scala_map(pairs)) if pairs else node
+
+
+def _has_range_bound(expression: Node) -> bool:
+    if expression.nodeName() == "SpecifiedWindowFrame":
+        return bool(expression.frameType().sql() == "RANGE" and expression.isValueBound())
+    return any(map(_has_range_bound, jvm.items(expression.children())))
 
 
 def _is_null(expression: Node, child: Threaded) -> bool:

@@ -1,5 +1,6 @@
 """Plans a query: which columns are late, and what the result looks like."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -7,7 +8,7 @@ from functools import partial
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import to_arrow_type
-from pyspark.sql.types import DataType
+from pyspark.sql.types import ArrayType, DataType, MapType, StructType
 
 from lance_late_fetch.catalyst import leaves, physical, statement
 from lance_late_fetch.catalyst.bind import Need
@@ -35,7 +36,8 @@ class Plan:
     has_shuffle: bool
     #: Whether Spark itself holds heavy values, because the query computes on them.
     holds_heavy_values: bool
-    source_rows: int
+    #: The rows that a cross join of all scans would give.
+    most_rows: int
     explanation: Explanation
 
 
@@ -72,18 +74,20 @@ def plan_frame(frame: DataFrame, stand_ins: Mapping[int, Source]) -> Plan:
         rewritten.is_ordered,
         facts.has_shuffle,
         holds_heavy_values=any(_heavy_values(need) for need in rewritten.needs),
-        source_rows=sum(need.source.rows for need in rewritten.needs),
+        most_rows=math.prod(max(need.source.rows, 1) for need in rewritten.needs),
         explanation=_explain(rewritten, facts, statement.unrepeatable_parts(frame)),
     )
 
 
 def _result_field(column: ResultColumn, data_type: DataType) -> pa.Field:
     """A column that is passed through keeps its source's field. A computed one may always be null."""
+    if isinstance(data_type, ArrayType | MapType | StructType):
+        data_type = data_type.toNullable()
     try:
         computed = spark_type(to_arrow_type(data_type, timezone="UTC"))
     except TypeError:
         computed = None
-    if computed is None or "variant" in data_type.simpleString():
+    if computed is None or _has_variant(data_type):
         raise JobError(f"Lance has no type for column {column.name!r} ({data_type.simpleString()}). CAST it.")
     fields = [origin.field for origin in column.origins]
     if not fields:
@@ -98,6 +102,17 @@ def _result_field(column: ResultColumn, data_type: DataType) -> pa.Field:
             f"Column {column.name!r} unites different types: {', '.join(str(f.type) for f in fields)}."
         )
     return pa.field(column.name, computed, nullable)
+
+
+def _has_variant(data_type: DataType) -> bool:
+    """Arrow would show one as a struct of two binaries."""
+    if isinstance(data_type, StructType):
+        return any(_has_variant(field.dataType) for field in data_type)
+    if isinstance(data_type, ArrayType | MapType):
+        return _has_variant(
+            data_type.elementType if isinstance(data_type, ArrayType) else data_type.valueType
+        )
+    return data_type.typeName() == "variant"
 
 
 def _is_narrower(kind: pa.DataType, other: pa.DataType) -> bool:

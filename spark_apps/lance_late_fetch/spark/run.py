@@ -17,12 +17,17 @@ from lance_late_fetch.receipt import Receipt
 from lance_late_fetch.spark.failures import diagnose
 from lance_late_fetch.spark.plan import Plan, plan_query
 from lance_late_fetch.spark.shuffle import fetch_and_write
-from lance_late_fetch.spark.workers import WriteTask
-from lance_late_fetch.storage.destination import prepare_destination
+from lance_late_fetch.spark.sizing import cores
+from lance_late_fetch.spark.workers import RemovalTask, WriteTask, answers
+from lance_late_fetch.storage.destination import Destination, prepare_destination
 from lance_late_fetch.storage.publish import Publication, publish
+from lance_late_fetch.storage.replaced_rows import Planned
 from lance_late_fetch.storage.source import Source, Table
+from lance_late_fetch.storage.tables import open_latest
 
 log = logging.getLogger(__name__)
+
+_FRAGMENTS_PER_TASK = 500
 
 
 def explain(spark: SparkSession, query: Query, credentials: Credentials) -> Explanation:
@@ -41,6 +46,7 @@ def run(
             log.info("%s", line)
         destination = prepare_destination([output.field for output in plan.outputs], target, location)
         written = fetch_and_write(plan, WriteTask(plan.outputs, destination, tuple(credentials.secrets)))
+        planned = _find_replaced_rows(spark, destination, credentials)
         stages = physical.stages(spark, attempt.id)
     files = [file for task in written.staged for fragment in task.fragments for file in fragment.files]
     receipt = Receipt(
@@ -66,7 +72,21 @@ def run(
         table.pin for table in _tables(query, credentials).values() if table.location.is_same_as(location)
     ]
     log.info("Wrote %s rows in %s files. Committing.", f"{written.rows:,}", len(files))
-    return publish(Publication(destination, written.staged, receipt, target.allow_empty, own_pins))
+    return publish(Publication(destination, written.staged, receipt, target.allow_empty, own_pins, planned))
+
+
+def _find_replaced_rows(spark: SparkSession, destination: Destination, credentials: Credentials) -> Planned:
+    """In a large target, the executors search for the partition. The driver reads only what changes later."""
+    if not destination.exists or not destination.partition.values:
+        return {}
+    tasks = min(cores(spark), len(open_latest(destination.location).get_fragments()) // _FRAGMENTS_PER_TASK)
+    if tasks < 2:
+        return {}
+    spark.sparkContext.setJobDescription("Find the rows to replace")
+    parts = answers(
+        spark.range(0, tasks, 1, tasks), RemovalTask(destination, tasks, tuple(credentials.secrets))
+    )
+    return {state: plan for part in parts for state, plan in part.items()}
 
 
 def _tables(query: Query, credentials: Credentials) -> dict[str, Table]:

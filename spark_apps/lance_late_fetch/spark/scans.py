@@ -8,7 +8,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from lance_late_fetch.catalyst.bind import Need
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.location import secrets_in
-from lance_late_fetch.spark.sizing import cores, task_count
+from lance_late_fetch.spark.sizing import cores, largest_row, task_count
 from lance_late_fetch.spark.workers import ScanTask
 from lance_late_fetch.storage.arrow_types import spark_type
 from lance_late_fetch.storage.scan import Form, Scan, ScanColumn
@@ -37,6 +37,7 @@ def build_scan(spark: SparkSession, need: Need) -> tuple[DataFrame, int]:
         need.limit,
         tasks,
         math.ceil(piece_rows),
+        largest_row(spark),
     )
     task = ScanTask(scan, tuple(secrets_in(source.table.location.options)))
     schema = from_arrow_schema(scan.schema, prefer_timestamp_ntz=True)

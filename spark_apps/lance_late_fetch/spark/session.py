@@ -1,5 +1,7 @@
 """The Spark session of a job."""
 
+import os
+
 from pyspark import SparkConf
 from pyspark.sql import SparkSession
 
@@ -13,6 +15,8 @@ DEFAULTS = {
     "spark.log.level": "WARN",
     # Otherwise a cached result keeps all 200 shuffle partitions, however small.
     "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning": "true",
+    # All tasks of an executor share 1 GB for these batches by default.
+    "spark.sql.execution.arrow.maxBytesPerBatch": "16m",
     # A larger sample makes the ranges of addresses, and so the written fragments, more even.
     "spark.sql.execution.rangeExchange.sampleSizePerPartition": "1000",
 }
@@ -21,4 +25,7 @@ DEFAULTS = {
 def start_session(conf: SparkConf) -> SparkSession:
     for key, value in DEFAULTS.items():
         conf.setIfMissing(key, value)
+    # Each Python worker would otherwise start a thread for every core of the machine.
+    threads = os.environ.get("LANCE_CPU_THREADS", str(1 + int(float(conf.get("spark.task.cpus") or 1))))
+    conf.setIfMissing("spark.executorEnv.LANCE_CPU_THREADS", threads)
     return SparkSession.builder.config(conf=conf).getOrCreate()

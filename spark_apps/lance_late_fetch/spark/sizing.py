@@ -4,6 +4,11 @@ import math
 
 from pyspark.sql import SparkSession
 
+from lance_late_fetch.catalyst import launch
+
+_COPIES_OF_A_ROW = 10
+_SMALLEST_ROW_LIMIT = 16 << 20
+_LARGEST_ROW_LIMIT = 1 << 30
 _SMALLEST_TASK_BYTES = 32 << 20
 _LARGEST_TASK_BYTES = 1 << 30
 
@@ -18,3 +23,16 @@ def task_count(size: float, cores: int, at_least: int = 1) -> int:
     if needed > cores:
         return math.ceil(needed / cores) * cores
     return max(needed, min(cores, int(size // _SMALLEST_TASK_BYTES)))
+
+
+def is_tiny(size: float) -> bool:
+    return size < _SMALLEST_TASK_BYTES
+
+
+def largest_row(spark: SparkSession) -> int:
+    """What fits the heap when each task of an executor holds such a row, with the copies that Spark makes."""
+    conf = spark.sparkContext.getConf()
+    is_local = spark.sparkContext.master.startswith("local")
+    heap = launch.as_bytes(conf.get("spark.driver.memory" if is_local else "spark.executor.memory") or "1g")
+    slots = cores(spark) if is_local else int(conf.get("spark.executor.cores") or 1)
+    return min(max(heap // slots // _COPIES_OF_A_ROW, _SMALLEST_ROW_LIMIT), _LARGEST_ROW_LIMIT)

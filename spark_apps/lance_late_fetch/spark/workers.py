@@ -4,13 +4,17 @@ import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
+from pyspark.sql import DataFrame
 
 from lance_late_fetch.errors import STORE_ERRORS, TransientError, brief
 from lance_late_fetch.location import redact
 from lance_late_fetch.storage.destination import Destination
+from lance_late_fetch.storage.replaced_rows import Remover
 from lance_late_fetch.storage.scan import Scan
+from lance_late_fetch.storage.tables import open_latest
 from lance_late_fetch.storage.write import Assembler, Output, stage
 
 
@@ -35,7 +39,38 @@ class WriteTask:
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         with _store_errors_without(self.secrets):
             staged = stage(batches, Assembler(self.outputs), self.destination)
-        yield pa.record_batch({"staged": [pickle.dumps(staged)]})
+        yield _answer(staged)
+
+
+@dataclass(frozen=True)
+class RemovalTask:
+    destination: Destination
+    tasks: int
+    secrets: tuple[str, ...]
+
+    def __call__(self, task_numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        with _store_errors_without(self.secrets):
+            remover, fragments = (
+                Remover(self.destination),
+                open_latest(self.destination.location).get_fragments(),
+            )
+            for task in (number for batch in task_numbers for number in batch[0].to_pylist()):
+                remover.plan(
+                    [fragment for fragment in fragments if fragment.fragment_id % self.tasks == task]
+                )
+        yield _answer(remover.planned)
+
+
+def answers(rows: DataFrame, task: WriteTask | RemovalTask) -> list[Any]:
+    """Spark returns one answer per task, in order, however often it ran the task."""
+    return [
+        pickle.loads(row[0])
+        for row in rows.mapInArrow(lambda batches: task(batches), "answer binary").collect()
+    ]
+
+
+def _answer(value: object) -> pa.RecordBatch:
+    return pa.record_batch({"answer": [pickle.dumps(value)]})
 
 
 @contextmanager

@@ -53,7 +53,9 @@ def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def one_array(column: pa.ChunkedArray) -> pa.Array:
-    """Unlike `combine_chunks`, copies nothing when there is one chunk."""
+    """Copies nothing when there is one chunk. Dictionaries are decoded, as their union may not fit one."""
+    if types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 

@@ -1,7 +1,7 @@
 """Matching a result's columns to the target's, before anything is written."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -12,7 +12,7 @@ from lance_late_fetch.location import Location
 from lance_late_fetch.storage import tables
 from lance_late_fetch.storage.arrow_types import fits, is_blob_type, is_legacy_blob, walk
 from lance_late_fetch.storage.atomicity import require_atomic_commits
-from lance_late_fetch.storage.conform import conform_column
+from lance_late_fetch.storage.conform import conform, conform_column
 from lance_late_fetch.storage.contention import is_conflict, rounds
 from lance_late_fetch.storage.partition import Partition, natural_type, typed_value
 
@@ -35,8 +35,19 @@ class Destination:
     #: The file version of a new table. None is Lance's default.
     storage_version: str | None = None
 
-    def arrange(self, columns: dict[str, pa.Array], rows: int) -> pa.RecordBatch:
+    def arrange(self, columns: dict[str, pa.Array], rows: int) -> Iterator[pa.RecordBatch]:
         """A batch of the result, as the target stores it."""
+        step = max(rows, 1)
+        for field, name in zip(self.schema, self.filled_by, strict=True):
+            if name is not None and pa.types.is_dictionary(field.type):
+                capacity = 2 ** (field.type.index_type.bit_width - 1) - 1
+                if step > capacity and len(conform(columns[name], field.type.value_type).unique()) > capacity:
+                    step = capacity
+        for start in range(0, rows, step):
+            part = {name: array.slice(start, step) for name, array in columns.items()}
+            yield self._arranged(part, min(step, rows - start))
+
+    def _arranged(self, columns: dict[str, pa.Array], rows: int) -> pa.RecordBatch:
         arrays = []
         for field, name in zip(self.schema, self.filled_by, strict=True):
             if name is not None:
@@ -82,7 +93,8 @@ def _match(result: Sequence[pa.Field], target: Target, location: Location) -> De
     values = {}
     for column, value in target.partition.items():
         name = find_name(column, [field.name for field in (*stored, *new)])
-        if head is not None and name not in stored_names and not target.merge_schema:
+        # Were it added, the rows that this run is meant to replace would be null in it, and would stay.
+        if head is not None and name not in stored_names and (head.count_rows() or not target.merge_schema):
             raise JobError(
                 f"{location.uri} has no partition column {column!r}. {choices(column, stored_names)}"
             )

@@ -1,7 +1,9 @@
 """Taking values by row address, in batches that are bounded by bytes."""
 
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Literal, TypeVar
@@ -17,6 +19,7 @@ from lance_late_fetch.errors import JobError
 from lance_late_fetch.location import Location
 from lance_late_fetch.storage.arrow_types import fixed_width, has_blob, is_list
 from lance_late_fetch.storage.conform import one_array
+from lance_late_fetch.storage.parallel import read_each
 from lance_late_fetch.storage.stored_sizes import Sizes, stored_sizes
 
 if TYPE_CHECKING:
@@ -27,15 +30,16 @@ BlobHandling = Literal["all_binary", "blobs_descriptions"]
 
 #: Row addresses, `fragment id << 32 | physical offset`. NO_ROW stands for null.
 Addresses = NDArray[np.int64]
+Fetched = tuple[slice, list[dict[str, pa.Array]]]
 NO_ROW = -1
 OFFSET_MASK = 0xFFFFFFFF
 ADDRESS = "_rowaddr"
 
-BATCH_BYTES = 16 << 20
+BATCH_BYTES = 32 << 20
 _GROWTH = 16  # a batch has at most this many times the rows of the largest before it
 _SIZE_CLASSES = 64
 _OPEN_FRAGMENTS = 256
-_REMOTE_READS = 16
+_BATCHES_AHEAD = 3
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class ColumnReader:
     ) -> None:
         self.column = column
         self.fetched_bytes = 0
-        self._dataset, self._location, self._derived = dataset, location, dict(derived or {})
+        self._dataset, self.location, self._derived = dataset, location, dict(derived or {})
         field = dataset.schema.field(column)
         self._is_blob = has_blob(field)
         self._width = fixed_width(field.type)
@@ -72,6 +76,7 @@ class ColumnReader:
         # Bytes in memory per byte on disk, for each power of two of the size on disk. Zero is unknown.
         self._expansion = np.zeros(_SIZE_CLASSES)
         self._most_rows = 1
+        self._lock = threading.Lock()
 
     def stored(self, addresses: Addresses) -> Sizes:
         """Bytes on disk for each address."""
@@ -100,8 +105,9 @@ class ColumnReader:
             return {name: pa.nulls(len(addresses)) for name in (self.column, *self._derived)}
         table = pa.concat_tables(self._per_fragment(self._read_in, unique))
         size = table[self.column].nbytes
-        self.fetched_bytes += size
-        self._learn(stored[present][first], size)
+        with self._lock:
+            self.fetched_bytes += size
+            self._learn(stored[present][first], size)
         arrays = {name: one_array(table[name]) for name in (self.column, *self._derived)}
         if np.array_equal(unique, addresses):
             return arrays
@@ -117,24 +123,21 @@ class ColumnReader:
 
     def _per_fragment(self, work: Callable[[Addresses], T], ordered: Addresses) -> list[T]:
         groups = np.split(ordered, np.flatnonzero(np.diff(ordered >> 32)) + 1)
-        if len(groups) == 1 or self._location.is_local:
-            return [work(group) for group in groups]
-        with ThreadPoolExecutor(_REMOTE_READS) as pool:
-            return list(pool.map(work, groups))
+        return read_each(self.location, work, groups)
 
     def _open_fragment(self, fragment_id: int) -> _OpenFragment:
         fragment = self._dataset.get_fragment(fragment_id)
         if fragment is None:
-            raise JobError(
-                f"Version {self._dataset.version} of {self._location.uri} has no such row address."
-            )
+            raise JobError(f"Version {self._dataset.version} of {self.location.uri} has no such row address.")
         deleted = np.empty(0, np.int64)
         if fragment.num_deletions:
             gone = np.ones(fragment.physical_rows, bool)
             gone[addresses_of(fragment.to_table([], with_row_address=True)[ADDRESS]) & OFFSET_MASK] = False
             deleted = np.flatnonzero(gone)
         varies = self._width is None and not self._is_blob
-        sizes = stored_sizes(self._files, fragment.metadata, self._field_ids) if varies else None
+        sizes = (
+            stored_sizes(self.location, self._files, fragment.metadata, self._field_ids) if varies else None
+        )
         return _OpenFragment(fragment, fragment.open_session([self.column], True), deleted, sizes)
 
     def _stored_in(self, addresses: Addresses) -> Sizes:
@@ -161,7 +164,7 @@ class ColumnReader:
     def _checked(self, table: pa.Table, addresses: Addresses) -> pa.Table:
         if not np.array_equal(addresses_of(table[ADDRESS]), addresses):
             raise JobError(
-                f"Version {self._dataset.version} of {self._location.uri} has no row at some address in "
+                f"Version {self._dataset.version} of {self.location.uri} has no row at some address in "
                 f"{addresses[0]} to {addresses[-1]}. An address holds only in the version that it came from."
             )
         return table
@@ -169,16 +172,25 @@ class ColumnReader:
 
 def fetch_batches(
     requests: Sequence[tuple[ColumnReader, Addresses]],
-) -> Iterator[tuple[slice, list[dict[str, pa.Array]]]]:
+) -> Iterator[Fetched]:
     """Cuts the rows into batches, and yields each one's place with what each request read for it."""
     stored = [reader.stored(addresses) for reader, addresses in requests]
+    ahead = 0 if all(reader.location.is_local for reader, _ in requests) else _BATCHES_AHEAD
+    pending: deque[Future[Fetched]] = deque()
+
+    def read(part: slice) -> Fetched:
+        return part, [r.read(a[part], s[part]) for (r, a), s in zip(requests, stored, strict=True)]
+
     start, rows = 0, len(stored[0])
-    while start < rows:
-        expected = sum(r.expected(s[start:]) for (r, _), s in zip(requests, stored, strict=True))
-        count = int(np.searchsorted(np.cumsum(expected), BATCH_BYTES, side="right"))
-        part = slice(start, start + max(count, 1))
-        yield part, [r.read(a[part], s[part]) for (r, a), s in zip(requests, stored, strict=True)]
-        start = part.stop
+    with ThreadPoolExecutor(ahead + 1) as pool:
+        while start < rows:
+            expected = sum(r.expected(s[start:]) for (r, _), s in zip(requests, stored, strict=True))
+            count = max(1, int(np.searchsorted(np.cumsum(expected), BATCH_BYTES, side="right")))
+            pending.append(pool.submit(read, slice(start, start + count)))
+            start += count
+            # A value that is read alone may be huge, so nothing is read ahead of it.
+            while len(pending) > (ahead if count > 1 and start < rows else 0):
+                yield pending.popleft().result()
 
 
 def addresses_of(column: pa.Array | pa.ChunkedArray) -> Addresses:

@@ -8,7 +8,6 @@ import json
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from enum import Enum, auto
@@ -22,6 +21,7 @@ from lance_late_fetch.errors import STORE_ERRORS
 from lance_late_fetch.location import Location
 from lance_late_fetch.receipt import Receipt
 from lance_late_fetch.storage import tables
+from lance_late_fetch.storage.parallel import read_each
 
 FOLDER = "_airflow_lance"
 #: The transaction property that names the attempt behind a commit.
@@ -29,7 +29,6 @@ ATTEMPT_PROPERTY = "airflow_lance.attempt"
 
 _RECEIPTS = f"{FOLDER}/receipts"
 _NAME = re.compile(rf"{_RECEIPTS}/(\d{{8}}T\d{{12}})-(\w+)-(\w+)-(\w+)\.json")
-_PARALLEL_READS = 16
 
 
 class Outcome(Enum):
@@ -119,17 +118,16 @@ class Ledger:
         """In the order in which the attempts started."""
         matches = map(_NAME.fullmatch, sorted(self.files.list(_RECEIPTS)))
         paths = [match[0] for match in matches if match and wanted(Name(*match.groups()))]
-        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-            found = [data for data in pool.map(self.get, paths) if data]
+        found = filter(None, read_each(self.location, self.get, paths))
         return [Entry(Receipt.from_json(data), data["after_version"], data["witness"]) for data in found]
 
-    def published(self, wanted: Callable[[Name], bool] = lambda _: True) -> Iterator[Receipt]:
+    def settled(self, wanted: Callable[[Name], bool] = lambda _: True) -> list[tuple[Outcome, Receipt]]:
         entries = self.entries(wanted)
         head = tables.open_if_exists(self.location) if entries else None
-        for entry in entries if head is not None else ():
-            outcome, receipt = entry.settle(head)
-            if outcome is Outcome.COMMITTED:
-                yield receipt
+        return [] if head is None else [entry.settle(head) for entry in entries]
+
+    def published(self, wanted: Callable[[Name], bool] = lambda _: True) -> Iterator[Receipt]:
+        return (receipt for outcome, receipt in self.settled(wanted) if outcome is Outcome.COMMITTED)
 
     def receipt_of(self, run_key: str) -> Receipt | None:
         """The receipt of whichever try of this run committed."""

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import lance
@@ -19,12 +18,12 @@ from lance_late_fetch.storage.atomicity import conflict_token
 from lance_late_fetch.storage.contention import is_conflict, rounds
 from lance_late_fetch.storage.destination import Destination
 from lance_late_fetch.storage.ledger import ATTEMPT_PROPERTY, Entry, Ledger, Name, Outcome
-from lance_late_fetch.storage.replaced_rows import Remover, changed_since
+from lance_late_fetch.storage.parallel import read_each
+from lance_late_fetch.storage.replaced_rows import Planned, Remover, changed_since
 from lance_late_fetch.storage.write import Staged, layout_of, write_files
 
 log = logging.getLogger(__name__)
 
-_PARALLEL_CHECKS = 32
 _STORE_ERRORS_TOLERATED = 3
 
 
@@ -37,6 +36,8 @@ class Publication:
     allow_empty: bool = False
     #: Pins of the target itself, if the query read it.
     own_pins: Sequence[Pin] = ()
+    #: What executors have already found out about the rows to replace.
+    planned: Planned | None = None
 
     @property
     def fragments(self) -> list[FragmentMetadata]:
@@ -67,7 +68,7 @@ class _Publisher:
         self._publication = publication
         self._location = publication.destination.location
         self._ledger = Ledger(self._location)
-        self._remover = Remover(publication.destination.partition)
+        self._remover = Remover(publication.destination, publication.planned)
         self._entry = Entry(publication.receipt, self._head_version(), next(iter(publication.files), None))
         self._request_may_be_in_flight = False
 
@@ -140,10 +141,11 @@ class _Publisher:
         for entry in relevant:
             other = entry.receipt
             rival = _started_after(other, mine) and _overlap(other, mine)
-            if rival and entry.settle(head)[0] is not Outcome.NOT_COMMITTED:
+            if rival and (outcome := entry.settle(head)[0]) is not Outcome.NOT_COMMITTED:
+                has = "has" if outcome is Outcome.COMMITTED else "may have"
                 raise JobError(
-                    f"Superseded: {other.author}, which started later ({other.started_at}), has published "
-                    f"{other.scope} of {self._location.uri}. Its rows stay. Run this again to replace them."
+                    f"Superseded: {other.author}, which started later ({other.started_at}), {has} published "
+                    f"{other.scope} of {self._location.uri}. Nothing was changed. Run this again to replace those rows."
                 )
         return None
 
@@ -173,7 +175,7 @@ class _Publisher:
                     f"({publication.receipt.scope}) have changed since version {pin.version} was pinned. "
                     "Publishing would undo that change. Pin anew by clearing the snapshot task."
                 )
-        removal = self._remover.plan(head)
+        removal = self._remover.plan(head.get_fragments())
         if removal.rows and not publication.fragments and not publication.allow_empty:
             raise JobError(
                 f"The result is empty, and publishing it would remove {removal.rows:,} rows "
@@ -206,9 +208,8 @@ class _Publisher:
 
     def _missing_files(self) -> list[str]:
         files = self._publication.files
-        with ThreadPoolExecutor(_PARALLEL_CHECKS) as pool:
-            found = pool.map(lambda path: self._ledger.files.contains(f"data/{path}"), files)
-            return [path for path, exists in zip(files, found, strict=True) if not exists]
+        found = read_each(self._location, lambda path: self._ledger.files.contains(f"data/{path}"), files)
+        return [path for path, exists in zip(files, found, strict=True) if not exists]
 
     def _head_version(self) -> int:
         return _version(tables.open_if_exists(self._location))

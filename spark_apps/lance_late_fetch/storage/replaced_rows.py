@@ -1,15 +1,19 @@
 """Finding a partition's rows in a version of the target, and telling whether they have changed."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 
 import lance
 from lance.fragment import FragmentMetadata
 
+from lance_late_fetch.job import digest
+from lance_late_fetch.storage.destination import Destination
+from lance_late_fetch.storage.parallel import read_each
 from lance_late_fetch.storage.partition import Partition
 
-_PARALLEL_READS = 16
+#: A fragment, as it was read → the rows to remove from it, and what is left of it if anything.
+Planned = dict[str, tuple[int, FragmentMetadata | None]]
+
 _KEEPS_ROWS = (lance.LanceOperation.Rewrite,)
 
 
@@ -23,14 +27,12 @@ class Removal:
 class Remover:
     """Plans the removal of a partition. After a conflict, it reads only the fragments that changed."""
 
-    def __init__(self, partition: Partition) -> None:
-        self._partition = partition
-        self._planned: dict[str, tuple[int, FragmentMetadata | None]] = {}
+    def __init__(self, destination: Destination, planned: Planned | None = None) -> None:
+        self._location, self._partition = destination.location, destination.partition
+        self.planned = dict(planned or {})
 
-    def plan(self, head: lance.LanceDataset) -> Removal:
-        fragments = head.get_fragments()
-        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-            plans = list(pool.map(self._plan_fragment, fragments))
+    def plan(self, fragments: list[lance.LanceFragment]) -> Removal:
+        plans = read_each(self._location, self._plan_fragment, fragments)
         return Removal(
             [
                 f.fragment_id
@@ -42,16 +44,15 @@ class Remover:
         )
 
     def _plan_fragment(self, fragment: lance.LanceFragment) -> tuple[int, FragmentMetadata | None]:
-        """The rows to remove, and the fragment without them if it has others."""
         live = fragment.physical_rows - fragment.num_deletions
         if not self._partition.values:
             return live, None
-        state = str(fragment.metadata.to_json())
-        if state not in self._planned:
+        state = digest(fragment.metadata.to_json())
+        if state not in self.planned:
             offsets = self._partition.offsets_in(fragment)
             mixed = 0 < len(offsets) < live
-            self._planned[state] = len(offsets), fragment.delete_rows(offsets.tolist()) if mixed else None
-        return self._planned[state]
+            self.planned[state] = len(offsets), fragment.delete_rows(offsets.tolist()) if mixed else None
+        return self.planned[state]
 
 
 def changed_since(pinned: lance.LanceDataset, head: lance.LanceDataset, partition: Partition) -> bool:

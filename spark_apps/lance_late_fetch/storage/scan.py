@@ -1,24 +1,24 @@
 """The worker's side of a scan: the columns that a plan needs, in the types that Spark has."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 
-import lance
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.storage.arrow_types import is_text, plain_type, spark_type
+from lance_late_fetch.receipt import size_text
+from lance_late_fetch.storage.arrow_types import is_nanosecond, is_text, plain_type, spark_type
 from lance_late_fetch.storage.conform import conform
 from lance_late_fetch.storage.fetch import ADDRESS, addresses_of, fetch_batches
 from lance_late_fetch.storage.source import Column, Table
 
-#: Spark copies a value several times, within a heap of 1 GB by default.
-LARGEST_VALUE_IN_SPARK = 1 << 30
+_BYTES_PER_BATCH_IN_SPARK = 8 << 20
 _BATCH_ROWS = 16_384
+_FRAGMENTS_AHEAD = 16
 
 
 class Form(Enum):
@@ -71,13 +71,17 @@ class Scan:
     tasks: int
     #: A fragment with more physical rows than this is read in several pieces.
     piece_rows: int
+    #: The bytes of one row that Spark has the memory for.
+    largest_row: int
 
     @property
     def schema(self) -> pa.Schema:
         return pa.schema([(f"c{index}", column.type) for index, column in enumerate(self.columns)])
 
     def read(self, task: int) -> Iterator[pa.RecordBatch]:
-        heavy = {c.column.name for c in self.columns if c.column and c.column.is_heavy}
+        heavy = {
+            c.column.name for c in self.columns if c.column and (c.column.is_heavy or c.form in _DIGESTS)
+        }
         light = sorted({c.column.name for c in self.columns if c.column} - heavy)
         readers = [self.table.reader(name, self._digests(name)) for name in sorted(heavy)]
         left = self.limit
@@ -86,11 +90,32 @@ class Scan:
             if readers:
                 addresses = addresses_of(batch[ADDRESS])
                 for part, taken in fetch_batches([(reader, addresses) for reader in readers]):
-                    yield self._shape(batch[part], {k: v for arrays in taken for k, v in arrays.items()})
+                    values = {name: array for arrays in taken for name, array in arrays.items()}
+                    yield from self._portions(self._shape(batch[part], values))
             else:
                 yield self._shape(batch, {})
             if left is not None and not (left := left - batch.num_rows):
                 return
+
+    def _portions(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+        """Every task of an executor holds a batch in its one JVM."""
+        if batch.nbytes <= _BYTES_PER_BATCH_IN_SPARK:
+            yield batch
+        elif batch.num_rows > 1:
+            yield from self._portions(batch[: batch.num_rows // 2])
+            yield from self._portions(batch[batch.num_rows // 2 :])
+        elif batch.nbytes <= self.largest_row:
+            yield batch
+        else:
+            column = max(zip(batch.columns, self.columns, strict=True), key=lambda pair: pair[0].nbytes)[
+                1
+            ].column
+            raise JobError(
+                f"The query needs a value of {column and column.label} in Spark, but at {size_text(batch.nbytes)} "
+                f"it is over the {size_text(self.largest_row)} that Spark has the memory for. Raise "
+                "spark.executor.memory (spark.driver.memory for a local Spark) in proportion. Passing it through, "
+                "its length, md5 and sha2 (256) need no such memory."
+            )
 
     def _digests(self, name: str) -> dict[str, str]:
         return {
@@ -99,34 +124,34 @@ class Scan:
             if c.column and c.column.name == name and c.form in _DIGESTS
         }
 
-    def _pieces(self, task: int) -> Iterator[tuple[lance.LanceFragment, int, int]]:
-        """Dealt out in turn, so that the few fragments that a filter keeps spread over the tasks."""
-        dealt = 0
-        for fragment in self.table.open().get_fragments():
-            count = math.ceil(fragment.physical_rows / self.piece_rows)
-            for piece in range((task - dealt) % self.tasks, count, self.tasks):
-                yield fragment, piece, count
-            dealt += count
-
     def _light_batches(self, task: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        for fragment, piece, count in self._pieces(task):
-            offset, limit = None, self.limit
-            if count > 1:
-                rows = fragment.count_rows(self.filter)
-                offset = rows * piece // count
-                limit = rows * (piece + 1) // count - offset
-            if limit == 0:
+        dataset, (ids, rows) = self.table.open(), self.table.fragment_rows()
+        counts = -(-rows // self.piece_rows)
+        ends = np.cumsum(counts)
+        # Pieces are dealt out in turn, so that the few fragments that a filter keeps spread over the tasks.
+        pieces = np.arange(task, counts.sum(), self.tasks)
+        scanner = partial(
+            dataset.scanner,
+            columns=columns,
+            filter=self.filter,
+            with_row_address=True,
+            batch_size=_BATCH_ROWS,
+            batch_readahead=2,
+        )
+        whole, scanners = [], []
+        for piece, index in zip(pieces, np.searchsorted(ends, pieces, side="right"), strict=True):
+            fragment, count = dataset.get_fragment(int(ids[index])), int(counts[index])
+            assert fragment is not None
+            if count == 1:
+                whole.append(fragment)
                 continue
-            batches = fragment.to_batches(
-                columns=columns,
-                filter=self.filter,
-                offset=offset,
-                limit=limit,
-                with_row_address=True,
-                batch_size=_BATCH_ROWS,
-                batch_readahead=2,
-            )
-            yield from (batch for batch in batches if batch.num_rows)
+            matches, number = fragment.count_rows(self.filter), int(piece - ends[index]) + count
+            start, stop = matches * number // count, matches * (number + 1) // count
+            if stop > start:
+                scanners.append(scanner(fragments=[fragment], offset=start, limit=stop - start))
+        if whole:
+            scanners.append(scanner(fragments=whole, limit=self.limit, fragment_readahead=_FRAGMENTS_AHEAD))
+        return (batch for each in scanners for batch in each.to_batches() if batch.num_rows)
 
     def _shape(self, light: pa.RecordBatch, heavy: dict[str, pa.Array]) -> pa.RecordBatch:
         values = {**dict(zip(light.schema.names, light.columns, strict=True)), **heavy}
@@ -152,15 +177,12 @@ def _for_spark(array: pa.Array, wanted: ScanColumn, column: Column) -> pa.Array:
         array = conform(array, plain_type(array.type))
         by_character = wanted.form is Form.CHARACTERS and is_text(array.type)
         return (pc.utf8_length if by_character else pc.binary_length)(array).cast(pa.int32())
-    if wanted.form in (Form.MICROS, Form.NANOS):
+    if wanted.form is Form.NANOS and not is_nanosecond(array.type):  # in a union with one that is
+        return pa.repeat(pa.scalar(0, wanted.type), len(array))
+    if wanted.form in (Form.MICROS, Form.NANOS) and is_nanosecond(array.type):
         micros, nanos = np.divmod(array.cast(pa.int64()).fill_null(0).to_numpy(), 1000)
         nulls = array.is_null().to_numpy(zero_copy_only=False)
         return pa.array(micros if wanted.form is Form.MICROS else nanos, mask=nulls).cast(wanted.type)
-    if array.nbytes > LARGEST_VALUE_IN_SPARK:
-        raise JobError(
-            f"The query computes on {column.label}, which has a value of over {LARGEST_VALUE_IN_SPARK >> 20} "
-            "MiB. Such a value can only be passed through, measured, or hashed by md5 or sha2 (256)."
-        )
     try:
         return conform(array, wanted.type)
     except pa.ArrowInvalid as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import lance
 import numpy as np
@@ -14,10 +14,11 @@ from lance_late_fetch.snapshot import Pin
 from lance_late_fetch.storage import tables
 from lance_late_fetch.storage.arrow_types import fixed_width, has_blob, survives_spark
 from lance_late_fetch.storage.fetch import ADDRESS, BATCH_BYTES, ColumnReader, addresses_of, fetch_batches
+from lance_late_fetch.storage.parallel import read_each
 
 HEAVY_BYTES = 256
 _SAMPLED_FRAGMENTS = 3
-_SAMPLED_ROWS = 16
+_SAMPLED_ROWS = 48
 _SURVEYED_ROWS = 100_000
 _HUGE_VALUE = 1 << 20
 
@@ -34,6 +35,10 @@ class Table:
             return tables.open_pinned(self.pin, self.location)
         return _open_cached(self.pin, tuple(self.location.options.items()))
 
+    def fragment_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The fragments' ids and physical rows, listed once per process rather than once per task."""
+        return _fragment_rows(self.open())
+
     def reader(self, column: str, derived: dict[str, str] | None = None) -> ColumnReader:
         return ColumnReader(self.open(), self.location, column, derived)
 
@@ -41,6 +46,13 @@ class Table:
 @lru_cache(16)
 def _open_cached(pin: Pin, options: tuple[tuple[str, str], ...]) -> lance.LanceDataset:
     return tables.open_pinned(pin, Location(pin.uri, dict(options)))
+
+
+@lru_cache(16)
+def _fragment_rows(dataset: lance.LanceDataset) -> tuple[np.ndarray, np.ndarray]:
+    pairs = [(fragment.fragment_id, fragment.physical_rows) for fragment in dataset.get_fragments()]
+    ids, rows = np.array(pairs, np.int64).reshape(-1, 2).T
+    return ids, rows
 
 
 @dataclass(frozen=True)
@@ -76,12 +88,11 @@ class Source:
         dataset = tables.open_pinned(table.pin, table.location)
         fragments = [f for f in dataset.get_fragments() if f.physical_rows > f.num_deletions]
         self.rows = sum(f.physical_rows - f.num_deletions for f in fragments)
-        surveys = [
-            addresses_of(f.to_table([], limit=_SURVEYED_ROWS, with_row_address=True)[ADDRESS])
-            for f in _telling(fragments)
-        ]
-        survey = np.concatenate([np.empty(0, np.int64), *surveys])
-        self.columns = {f.name: self._describe(f, survey) for f in dataset.schema}
+        survey = np.concatenate(
+            [np.empty(0, np.int64), *read_each(table.location, _survey, _telling(fragments))]
+        )
+        columns = read_each(table.location, partial(self._describe, survey), list(dataset.schema))
+        self.columns = {column.name: column for column in columns}
         for wanted in always_heavy:
             for column in self.named(wanted):
                 self.columns[column.name] = replace(column, is_heavy=True)
@@ -90,7 +101,7 @@ class Source:
         """The columns that `html` or `crawl.html` means."""
         return [c for c in self.columns.values() if name.lower() in (c.label.lower(), c.name.lower())]
 
-    def _describe(self, field: pa.Field, survey: np.ndarray) -> Column:
+    def _describe(self, survey: np.ndarray, field: pa.Field) -> Column:
         width = fixed_width(field.type)
         if width is not None or not len(survey) or "`" in field.name:
             return Column(self.name, field, width or 0, (width or 0) > HEAVY_BYTES or has_blob(field))
@@ -99,17 +110,23 @@ class Source:
             return Column(self.name, field, float(reader.stored(_spread(survey, 1000)).mean()), True)
         stored = reader.stored(survey)
         # Values in memory against the same on disk scale the disk figures, which cover far more rows.
-        small = np.flatnonzero(stored < BATCH_BYTES)
-        picked = _spread(small, _SAMPLED_ROWS * _SAMPLED_FRAGMENTS)
-        picked = np.union1d(picked, [small[stored[small].argmax()]]) if len(small) else picked
-        seen = 0
-        for part, _ in fetch_batches([(reader, survey[picked])]):
-            seen = part.stop
+        # They are picked by their share of the bytes, since large values compress differently.
+        small = np.flatnonzero(stored < _HUGE_VALUE)
+        ends = np.cumsum(stored[small], dtype=np.float64)
+        shares = np.linspace(0, ends[-1], _SAMPLED_ROWS, endpoint=False) if len(small) else ends
+        picked = small[np.unique(np.searchsorted(ends, shares))]
+        ratios = []
+        for part, (taken,) in fetch_batches([(reader, survey[picked])]):
+            ratios += [taken[field.name].nbytes / stored[picked[part]].sum()] * len(picked[part])
             if reader.fetched_bytes > BATCH_BYTES:
                 break
-        expansion = reader.fetched_bytes / stored[picked[:seen]].sum() if seen else 1
+        expansion = np.mean(ratios) if ratios else 1
         average = float(stored.mean() * expansion)
         return Column(self.name, field, average, average > HEAVY_BYTES or stored.max() > _HUGE_VALUE)
+
+
+def _survey(fragment: lance.LanceFragment) -> np.ndarray:
+    return addresses_of(fragment.to_table([], limit=_SURVEYED_ROWS, with_row_address=True)[ADDRESS])
 
 
 def _telling(fragments: list[lance.LanceFragment]) -> list[lance.LanceFragment]:

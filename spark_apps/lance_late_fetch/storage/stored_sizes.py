@@ -8,11 +8,15 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from lance.file import LanceFileSession
 from lance.fragment import DataFile, FragmentMetadata
 from numpy.typing import NDArray
+
+from lance_late_fetch.location import Location
+from lance_late_fetch.storage.parallel import read_each
 
 Sizes = NDArray[np.float32]
 
@@ -28,7 +32,9 @@ class _Page:
     sizes: list[int]
 
 
-def stored_sizes(files: LanceFileSession, fragment: FragmentMetadata, field_ids: set[int]) -> Sizes:
+def stored_sizes(
+    location: Location, files: LanceFileSession, fragment: FragmentMetadata, field_ids: set[int]
+) -> Sizes:
     """Bytes per physical row, summed over the fields."""
     total = np.zeros(fragment.physical_rows, np.float32)
     for data_file in fragment.files:
@@ -40,7 +46,7 @@ def stored_sizes(files: LanceFileSession, fragment: FragmentMetadata, field_ids:
         path = f"data/{data_file.path}"
         for pages in _columns(files, path, data_file, field_ids):
             if pages and sum(page.rows for page in pages) == len(total):
-                total += np.concatenate([_row_sizes(files, path, page) for page in pages])
+                total += np.concatenate(read_each(location, partial(_row_sizes, files, path), pages))
             else:  # the items of a list, whose pages do not count rows
                 total += sum(sum(page.sizes) for page in pages) / max(len(total), 1)
     return total

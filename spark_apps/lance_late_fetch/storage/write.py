@@ -10,7 +10,7 @@ import pyarrow as pa
 from lance.fragment import FragmentMetadata, write_fragments
 from lance.schema import LanceSchema
 
-from lance_late_fetch.errors import STORE_ERRORS, TransientError
+from lance_late_fetch.errors import STORE_ERRORS, JobError, TransientError
 from lance_late_fetch.storage import tables
 from lance_late_fetch.storage.conform import conform_column
 from lance_late_fetch.storage.destination import Destination
@@ -85,9 +85,11 @@ class Assembler:
 
 
 def _column(output: Output, light: pa.RecordBatch, taken: dict[tuple[str, str], pa.Array]) -> pa.Array:
+    # Dictionaries are encoded last, for each batch as it is written.
+    kind = output.field.type
+    field = pa.field(output.field.name, kind.value_type if pa.types.is_dictionary(kind) else kind)
     if output.carried is not None:
-        return conform_column(light[output.carried], output.field)
-    field = output.field.with_nullable(True)
+        return conform_column(_valid(light[output.carried], field.name), field)
     arrays = [conform_column(taken[lookup.address, lookup.column], field) for lookup in output.lookups]
     if len(arrays) == 1:
         return arrays[0]
@@ -97,8 +99,21 @@ def _column(output: Output, light: pa.RecordBatch, taken: dict[tuple[str, str], 
     return pa.concat_arrays(arrays).take(branch * len(rows) + rows)
 
 
+def _valid(array: pa.Array, name: str) -> pa.Array:
+    """Spark's strings may hold any bytes. Lance would write them, and then fail to read the table."""
+    try:
+        array.validate(full=True)
+    except pa.ArrowInvalid as error:
+        raise JobError(
+            f"Column {name!r} has text that is not UTF-8 ({error}). Wrap it in make_valid_utf8, or keep it binary."
+        ) from None
+    return array
+
+
 def stage(batches: Iterable[pa.RecordBatch], assembler: Assembler, destination: Destination) -> Staged:
-    arranged = (destination.arrange(columns, rows) for columns, rows in assembler.assemble(batches))
+    arranged = (
+        batch for columns, rows in assembler.assemble(batches) for batch in destination.arrange(columns, rows)
+    )
     fragments, schema = write_files(arranged, destination)
     return Staged(fragments, layout_of(schema), assembler.rows_received, assembler.fetched_bytes)
 
