@@ -27,6 +27,9 @@ Figures = dict[str, float]
 @click.option("--job", "job_names", multiple=True, type=click.Choice(list(jobs.JOBS)), help="Default: all.")
 @click.option("--way", "ways", multiple=True, type=click.Choice([*WAYS, "one_row"]), help="Default: all.")
 @click.option("--rounds", default=3, show_default=True)
+@click.option(
+    "--once", multiple=True, type=click.Choice(WAYS), help="A slow way to run in the first round only."
+)
 @click.option("--fragments", type=int, help="The number of fragments in the source.")
 @click.option("--s3-latency-ms", type=float, help="Read the Lance sources from S3, with this much latency.")
 @click.option("--pages", multiple=True, type=Path, default=data.DEBIAN_PAGES, help="Folders of HTML.")
@@ -38,6 +41,7 @@ def main(
     job_names: tuple[str, ...],
     ways: tuple[str, ...],
     rounds: int,
+    once: tuple[str, ...],
     fragments: int | None,
     s3_latency_ms: float | None,
     pages: tuple[Path, ...],
@@ -61,33 +65,36 @@ def main(
             data.write_table(tables, kind, gb * 1e9, pages, fragments)
         if _PARQUET_WAYS & set(ways) and not (tables / "t.parquet").exists():
             data.write_parquet(tables)
-        for way, trials in _compare(name, ways, rounds, tables, gb * 1e9, s3_latency_ms).items():
+        # The ways take turns, so that a slow minute falls on all of them.
+        turns = [way for turn in range(rounds) for way in ways if turn == 0 or way not in once]
+        if not jobs.JOBS[name].best_per:  # with no keys to find first, a semi-join is eager Parquet
+            turns = [way for way in turns if way != "semi_join"]
+        for way, trials in _compare(name, turns, tables, gb * 1e9, s3_latency_ms).items():
             click.echo(_row(name, way, trials))
 
 
 def _compare(
-    name: str, ways: tuple[str, ...], rounds: int, tables: Path, size: float, latency_ms: float | None
+    name: str, turns: list[str], tables: Path, size: float, latency_ms: float | None
 ) -> dict[str, list[Figures]]:
     job, figures = jobs.JOBS[name], defaultdict(list)
     expected, row_bytes = jobs.winners(job, tables), size / lance.dataset(tables / "t.lance").count_rows()
-    for _ in range(rounds):
-        for way in ways:  # in turn, so that a slow minute falls on all of them
-            with contextlib.ExitStack() as stack:
-                scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=tables.parent))
-                s3 = (
-                    None
-                    if latency_ms is None
-                    else stack.enter_context(slow_s3.serving(tables, latency_ms / 1000))
-                )
-                place, options = (slow_s3.BUCKET, s3.storage_options) if s3 else (str(tables), {})
-                trial = Trial(way, name, place, options, size, row_bytes, scratch)
-                np.save(trial.winners_file, expected)
-                figures[way].append(
-                    run_trial(trial) | ({"requests": len(s3.answers), "read": sum(s3.answers)} if s3 else {})
-                )
-                if way != "one_row":
-                    jobs.check(job, tables, Path(trial.target), expected)
-            click.echo(_row(name, way, figures[way][-1:]), err=True)
+    for way in turns:
+        with contextlib.ExitStack() as stack:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=tables.parent))
+            s3 = (
+                None
+                if latency_ms is None
+                else stack.enter_context(slow_s3.serving(tables, latency_ms / 1000))
+            )
+            place, options = (slow_s3.BUCKET, s3.storage_options) if s3 else (str(tables), {})
+            trial = Trial(way, name, place, options, size, row_bytes, scratch)
+            np.save(trial.winners_file, expected)
+            figures[way].append(
+                run_trial(trial) | ({"requests": len(s3.answers), "read": sum(s3.answers)} if s3 else {})
+            )
+            if way != "one_row":
+                jobs.check(job, tables, Path(trial.target), expected)
+        click.echo(_row(name, way, figures[way][-1:]), err=True)
     return figures
 
 

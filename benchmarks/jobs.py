@@ -55,7 +55,7 @@ def winners(job: Job, folder: Path) -> NDArray[np.int64]:
         return np.sort(lance.dataset(folder / f"{job.labels}.lance").to_table()["id"].to_numpy())
     columns = {"id": "id", "score": "score", "key": job.best_per or "id"}
     rows = lance.dataset(folder / "t.lance").to_table(columns, job.where, batch_size=512, batch_readahead=2)
-    rows = rows.sort_by("score")
+    rows = rows.set_column(2, "key", rows["key"].cast(pa.string())).sort_by("score")
     if job.best_per:
         rows = (
             rows.group_by("key", use_threads=False).aggregate([("id", "last")]).rename_columns(["key", "id"])

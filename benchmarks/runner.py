@@ -44,9 +44,8 @@ def run_trial(trial: Trial) -> dict[str, float]:
         done = subprocess.run(_command(trial), env=environment, capture_output=True, text=True, check=False)
         whole = time.perf_counter() - start
     if done.returncode:
-        raise RuntimeError(
-            f"{trial.way} failed on {trial.job} ({done.returncode}): {done.stderr[-3000:]}{done.stdout[-3000:]}"
-        )
+        output = done.stderr[-3000:] + done.stdout[-3000:]
+        raise RuntimeError(f"{trial.way} failed on {trial.job} ({done.returncode}): {output}")
     if trial.way == "product":
         receipt = json.loads(done.stdout)
         trial.report(receipt["seconds"], receipt["shuffle_bytes"], receipt["spilled_bytes"])

@@ -87,10 +87,6 @@ def eager_parquet(spark: SparkSession, job: Job, trial: Trial) -> None:
 
 
 def semi_join(spark: SparkSession, job: Job, trial: Trial) -> None:
-    """Only a choice of best rows has keys to find first. For the other jobs this is eager Parquet."""
-    if not job.best_per:
-        eager_parquet(spark, job, trial)
-        return
     parquet_views(spark, job, trial)
     keys = functions.broadcast(spark.sql(job.sql("id")))
     spark.table("t").join(keys, "id", "left_semi").write.parquet(trial.target)
@@ -130,10 +126,8 @@ def main() -> None:
     trial = Trial(**json.loads(sys.argv[1]))
     spark = SparkSession.builder.config("spark.log.level", "WARN").getOrCreate()
     start, cores = time.perf_counter(), spark.sparkContext.defaultParallelism
-    if trial.way != "recipe":
-        spark.conf.set(
-            "spark.sql.shuffle.partitions", cores * math.ceil(trial.size / _BYTES_PER_PARTITION / cores)
-        )
+    shuffled = trial.size if trial.way.startswith("eager") or JOBS[trial.job].is_shuffle else 1
+    spark.conf.set("spark.sql.shuffle.partitions", cores * math.ceil(shuffled / _BYTES_PER_PARTITION / cores))
     spark.conf.set("spark.sql.parquet.columnarReaderBatchSize", batch_rows(trial))
     spark.conf.set("spark.sql.execution.arrow.maxBytesPerBatch", _BATCH_BYTES)
     spark.conf.set("spark.sql.inMemoryColumnarStorage.batchSize", batch_rows(trial))

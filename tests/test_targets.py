@@ -38,7 +38,7 @@ def test_second_run_leaves_one_copy_and_other_days_whole(engine, days):
     assert ids(engine) == [0, 1, 2, 3]
     assert (receipt.rows, receipt.target_version, receipt.late_columns) == (2, 3, ["t.html"])
     assert receipt.sources["t"]["version"] == 1
-    assert 0 < receipt.shuffle_bytes < receipt.fetched_bytes
+    assert receipt.shuffle_bytes < receipt.fetched_bytes
 
 
 @pytest.mark.parametrize(

@@ -4,22 +4,23 @@ import contextlib
 import logging
 import os
 import pickle
+import sys
 import threading
 import time
 import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from importlib.resources import files
 
 from pyspark.logger import PySparkLogger
 
 from lance_late_fetch import events, handover
 from lance_late_fetch.catalyst.launch import submitted_conf
-from lance_late_fetch.errors import STORE_ERRORS, LateFetchError, TransientError, brief
+from lance_late_fetch.errors import STORE_ERRORS, JobError, LateFetchError, TransientError, brief
 from lance_late_fetch.job import Job
 from lance_late_fetch.location import Location, redact
-from lance_late_fetch.spark.run import explain, run
 from lance_late_fetch.spark.session import start_session
-from lance_late_fetch.storage.ledger import Ledger
 
 _WATCH_SECONDS = 0.1
 
@@ -32,28 +33,42 @@ def main() -> int:
     credentials = handover.unseal(sealed or os.environ.pop(handover.SECRETS_VARIABLE))
     _log_as_events(credentials.secrets)
     try:
-        spark = start_session(conf)
+        with ThreadPoolExecutor(1) as pool:  # Lance and Arrow load while the JVM starts Spark
+            loading = pool.submit(import_module, "lance_late_fetch.spark.run")
+            spark = start_session(conf)
+        engine = loading.result()
         if job.target is None:
-            events.emit("explanation", explain(spark, job.query, credentials).to_json())
+            events.emit("explanation", engine.explain(spark, job.query, credentials).to_json())
         else:
-            events.emit("receipt", run(spark, job.query, job.target, job.attempt, credentials).to_json())
+            events.emit(
+                "receipt", engine.run(spark, job.query, job.target, job.attempt, credentials).to_json()
+            )
     except Exception as error:  # noqa: BLE001  Whatever it is, the launcher must hear it, without secrets.
         if not isinstance(error, LateFetchError):
             print(redact(traceback.format_exc(), credentials.secrets))
-        known = error if isinstance(error, LateFetchError) else TransientError(_summary(error))
+        known = _diagnosed(error)
         failure = {"message": redact(str(known), credentials.secrets), "retryable": known.retryable}
         events.emit("failure", failure)
         if sealed and job.target is not None:
-            with contextlib.suppress(*STORE_ERRORS):
+            with contextlib.suppress(*STORE_ERRORS, ImportError):
+                from lance_late_fetch.storage.ledger import Ledger
+
                 ledger = Ledger(Location(job.target.uri, credentials.target))
                 ledger.put(handover.failure_path(job.attempt.run_key), failure)
         return 1
     return 0
 
 
-def _summary(error: Exception) -> str:
+def _diagnosed(error: Exception) -> LateFetchError:
+    if isinstance(error, LateFetchError):
+        return error
+    if isinstance(error, ModuleNotFoundError):
+        return JobError(
+            f"The Python of Spark's driver ({sys.executable}) has no module {error.name!r}. "
+            "Install pylance and pyarrow there, or set spark.pyspark.driver.python."
+        )
     lines = [line for line in brief(error).splitlines() if not line.startswith("\t")]
-    return f"{type(error).__name__}: {' '.join(lines[:3])}"
+    return TransientError(f"{type(error).__name__}: {' '.join(lines[:3])}")
 
 
 def _exit_with(parent: int) -> None:

@@ -35,7 +35,7 @@ def fetch_and_write(plan: Plan, task: WriteTask) -> Written:
         light, keys = light.withColumn(_POSITION, functions.monotonically_increasing_id()), [_POSITION]
     row_bytes = _LIGHT_ROW_BYTES + sum(plan.fetched_widths.values())
     if is_tiny(plan.most_rows * row_bytes):  # sizing it would take longer than writing it
-        return _write_uncounted(light.repartition(1).sortWithinPartitions(*keys), task)
+        return _write_uncounted(light.coalesce(1).sortWithinPartitions(*keys), task)
     if plan.holds_heavy_values:
         spark.conf.set(_CACHE_BATCH_ROWS, "32")
     # Counting, sampling for ranges and shuffling would each run the query's last stage again.

@@ -32,7 +32,7 @@ def is_tiny(size: float) -> bool:
 def largest_row(spark: SparkSession) -> int:
     """What fits the heap when each task of an executor holds such a row, with the copies that Spark makes."""
     conf = spark.sparkContext.getConf()
-    is_local = spark.sparkContext.master.startswith("local")
+    is_local = str(spark.sparkContext.master).startswith("local")
     heap = launch.as_bytes(conf.get("spark.driver.memory" if is_local else "spark.executor.memory") or "1g")
     slots = cores(spark) if is_local else int(conf.get("spark.executor.cores") or 1)
     return min(max(heap // slots // _COPIES_OF_A_ROW, _SMALLEST_ROW_LIMIT), _LARGEST_ROW_LIMIT)
