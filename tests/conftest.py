@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from lance_late_fetch.location import Location
 from tests import s3
+from tests.manual import examples
 
 # Importing Airflow must never touch the developer's own.
 _AIRFLOW_HOME = tempfile.TemporaryDirectory()
@@ -134,6 +135,7 @@ def airflow(tmp_path_factory, cluster, _watching_proxy, spark_defaults):
     home, here = tmp_path_factory.mktemp("airflow"), Path(__file__).parent
     for folder in (here / "dags", here.parent / "dags"):
         shutil.copytree(folder, home / "dags", dirs_exist_ok=True)
+    (home / "dags" / "readme.py").write_text(examples("README.md", "python")[0])
     lake = json.dumps(lake_connection(_watching_proxy.endpoint))
     service = Airflow(
         home,
@@ -146,5 +148,5 @@ def airflow(tmp_path_factory, cluster, _watching_proxy, spark_defaults):
         LANCE_EXAMPLE_ROOT=s3.new_bucket(_watching_proxy.upstream, "lake"),
         SPARK_CONF_DIR=cluster.client_conf(spark_defaults),
     )
-    with service.started(["backfilled", "manual", "impatient", "lance_daily_dedupe"]):
+    with service.started(["backfilled", "manual", "impatient", "lance_daily_dedupe", "dedupe_crawl"]):
         yield service

@@ -9,6 +9,7 @@ import urllib.request
 from urllib.parse import quote
 
 import lance
+import pytest
 
 from lance_late_fetch import handover
 from lance_late_fetch.job import Credentials
@@ -159,18 +160,29 @@ def test_timeout_stops_the_whole_job(airflow, tmp_path):
     )
 
 
+@pytest.fixture(scope="module")
+def lake_crawl(airflow, s3_endpoint):
+    options = {"storage_options": s3.storage_options(s3_endpoint), "max_rows_per_file": 90}
+    table = crawl("s3://lake/crawl.lance", ["2026-01-02", "2026-01-03"], 400, **options)
+    table.delete("id < 100")
+    return table
+
+
+def test_readme_example(airflow, lake_crawl):
+    run = airflow.trigger("dedupe_crawl", NOON)
+    assert airflow.finished("dedupe_crawl", run) == "success"
+    receipt = airflow.xcom("dedupe_crawl", run, "dedupe")
+    assert (receipt["rows"], receipt["late_columns"], receipt["partition"]) == (
+        13,
+        ["crawl.html"],
+        {"ds": "2026-01-03"},
+    )
+
+
 def test_example_dag_on_the_cluster_survives_a_lost_executor_and_leaks_no_secret(
-    airflow, cluster, watched, spark_defaults, tmp_path
+    airflow, cluster, watched, lake_crawl, tmp_path
 ):
     options, dag = s3.storage_options(watched.upstream), "lance_daily_dedupe"
-    source = crawl(
-        "s3://lake/crawl.lance",
-        ["2026-01-02", "2026-01-03"],
-        400,
-        storage_options=options,
-        max_rows_per_file=90,
-    )
-    source.delete("id < 100")
     assert subprocess.run(
         [cluster.python, "-c", "import lance_late_fetch"], cwd=tmp_path, capture_output=True
     ).returncode
@@ -208,9 +220,13 @@ def test_example_dag_on_the_cluster_survives_a_lost_executor_and_leaks_no_secret
     run = airflow.trigger(dag, "2026-01-03T00:00:00Z", version="1")
     assert airflow.finished(dag, run) == "success", airflow.log(dag, run, "dedupe")[-3000:]
     assert (len(faults), airflow.tries(dag, run, "dedupe")) == (3, 1)
-    result = lance.dataset("s3://lake/best.lance", storage_options=options).to_table().sort_by("id")
+    result = (
+        lance.dataset("s3://lake/best.lance", storage_options=options)
+        .to_table(filter="ds = '2026-01-02'")
+        .sort_by("id")
+    )
     assert result.to_pylist() == best_rows(
-        source.checkout_version(1).to_table(filter="ds = '2026-01-02'"), "html"
+        lake_crawl.checkout_version(1).to_table(filter="ds = '2026-01-02'"), "html"
     )
     assert all(request.headers["x-amz-security-token"] == s3.SESSION_TOKEN for request in watched.seen)
 

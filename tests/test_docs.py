@@ -1,0 +1,67 @@
+"""The manual's examples run, and what it points to exists."""
+
+import os
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import lance
+import pytest
+import yaml
+
+from tests import s3
+from tests.manual import PAGES, ROOT, examples
+from tests.services import airflow_environment
+from tests.tasks import crawl
+
+
+def test_command_line_example(tmp_path):
+    crawl(tmp_path / "crawl.lance", ["2026-01-03", "2026-01-04"])
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    (script,) = examples("docs/reference.md", "sh")
+    done = subprocess.run(
+        ["bash", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True
+    )
+    assert "Late: crawl.html" in done.stdout, done.stderr
+    assert "version 1" in done.stdout.splitlines()[-1]
+    assert lance.dataset(tmp_path / "top.lance").count_rows() == 3
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_tests_exist(page):
+    text, tests = page.read_text(), "".join(path.read_text() for path in ROOT.glob("tests/*.py"))
+    assert [
+        link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()
+    ] == []
+    assert [
+        name
+        for name in re.findall(r"`(test_\w+)`", text)
+        if f"def {name}(" not in tests and name != "test_uri"
+    ] == []
+
+
+def test_compose_stack_is_pinned_and_on_loopback():
+    services = yaml.safe_load((ROOT / "docker-compose.yaml").read_text())["services"].values()
+    dockerfile = (ROOT / "docker" / "Dockerfile").read_text()
+    assert all(port.startswith("127.0.0.1:") for service in services for port in service.get("ports", []))
+    images = [service["image"] for service in services if "image" in service] + re.findall(
+        r"FROM (\S+:\S+)", dockerfile
+    )
+    assert all(re.search(r":\d+\.\d+", image) for image in images)
+    (spark,) = set(re.findall(r"pyspark(?:-client)?==(\d+\.\d+)", dockerfile))
+    assert version("pyspark").startswith(spark)
+
+
+def test_compose_stack_is_seeded_with_three_days(tmp_path):
+    server, endpoint = s3.start_moto()
+    compose = yaml.safe_load((ROOT / "docker-compose.yaml").read_text())
+    connection = compose["x-airflow"]["environment"]["AIRFLOW_CONN_LAKE"].replace("http://s3:9000", endpoint)
+    environment = airflow_environment(tmp_path, AIRFLOW_CONN_LAKE=connection)
+    try:
+        subprocess.run([sys.executable, ROOT / "docker" / "seed.py"], env=environment, check=True)
+        table = lance.dataset("s3://lake/crawl.lance", storage_options=s3.storage_options(endpoint))
+        assert len(table.to_table(["ds"])["ds"].unique()) == 3
+    finally:
+        server.shutdown()
