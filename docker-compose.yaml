@@ -18,11 +18,13 @@ x-airflow: &airflow
     AIRFLOW_CONN_LAKE: '{"conn_type": "lance", "host": "http://s3:9000", "login": "dummy-id", "password": "dummy-key"}'
     AIRFLOW_CONN_SPARK_DEFAULT: '{"conn_type": "spark", "host": "spark://spark-master", "port": 7077}'
     AWS_EC2_METADATA_DISABLED: "true"
+    LANCE_EXAMPLE_BLOCKLIST: /shared/blocklist.parquet
     LANCE_EXAMPLE_ROOT: s3://lake
   volumes:
     - ./dags:/src/dags:ro
     - ./docker/seed.py:/src/seed.py:ro
     - logs:/home/lance/airflow/logs
+    - shared:/shared
   depends_on:
     init: { condition: service_completed_successfully }
 
@@ -30,6 +32,8 @@ x-spark: &spark
   build: { context: ., dockerfile: docker/Dockerfile, target: spark }
   environment:
     AWS_EC2_METADATA_DISABLED: "true"
+  volumes:
+    - shared:/shared
 
 services:
   postgres:
@@ -89,3 +93,4 @@ services:
 
 volumes:
   logs:
+  shared:

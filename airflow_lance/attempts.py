@@ -4,10 +4,10 @@ from datetime import UTC, datetime
 
 from airflow.sdk import Context
 
-from lance_late_fetch.job import Attempt, Query, Target, digest, query_hash
+from lance_late_fetch.job import Attempt, Backfill, Query, Target, digest, query_hash
 
 
-def attempt_for(context: Context, retries: int | None, query: Query, target: Target) -> Attempt:
+def attempt_for(context: Context, retries: int | None, query: Query, target: Target | Backfill) -> Attempt:
     instance = context["ti"]
     map_index = -1 if instance.map_index is None else instance.map_index
     run: dict[str, str | int] = {

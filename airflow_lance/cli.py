@@ -5,18 +5,25 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from airflow_lance.cli_options import json_option, pair_option, query_options
+from airflow_lance.cli_options import (
+    backfill_options,
+    check_options,
+    json_option,
+    pair_option,
+    query_options,
+    spark_options,
+)
 from airflow_lance.local_run import SparkOptions, submit
 from lance_late_fetch import __version__
+from lance_late_fetch.checks import Checks
 from lance_late_fetch.errors import LateFetchError, brief
 from lance_late_fetch.explanation import Explanation
-from lance_late_fetch.job import Attempt, Job, Query, Target, partition_to_replace
+from lance_late_fetch.job import Attempt, Backfill, Job, Query, Target, partition_to_replace
 from lance_late_fetch.location import Location, clean_uri
 from lance_late_fetch.receipt import Receipt
 
@@ -44,10 +51,13 @@ def main() -> None:
 @click.option("--overwrite", is_flag=True, help="Replace all rows.")
 @click.option("--allow-empty", is_flag=True, help="Let an empty result remove rows.")
 @click.option("--merge-schema", is_flag=True, help="Add the result's new columns to the target.")
+@check_options
+@spark_options
 @json_option
 def run(
-    make_query: Callable[[], Query],
+    query: Query,
     spark: SparkOptions,
+    checks: Checks | None,
     target: str,
     replace_partition: dict[str, str],
     overwrite: bool,
@@ -59,19 +69,31 @@ def run(
     if bool(replace_partition) == overwrite:
         raise click.UsageError("Name exactly one way to write: --replace-partition or --overwrite.")
     partition = partition_to_replace(replace_partition, overwrite)
-    destination = Target(clean_uri(target), partition, allow_empty, merge_schema)
-    receipt = submit(
-        Job(make_query(), destination, Attempt(run={"user": getpass.getuser()})), spark, _progress
-    )
+    _publish(query, Target(clean_uri(target), partition, allow_empty, merge_schema, checks), spark, as_json)
+
+
+@main.command()
+@backfill_options
+@check_options
+@spark_options
+@json_option
+def add_columns(query: Query, spark: SparkOptions, checks: Checks | None, as_json: bool) -> None:
+    """Add or refresh columns of the table at URI, without rewriting the others."""
+    _publish(query, Backfill(query.pins["source"].uri, checks), spark, as_json)
+
+
+def _publish(query: Query, target: Target | Backfill, spark: SparkOptions, as_json: bool) -> None:
+    receipt = submit(Job(query, target, Attempt(run={"user": getpass.getuser()})), spark, _progress)
     click.echo(json.dumps(receipt) if as_json else Receipt.from_json(receipt).summary())
 
 
 @main.command()
 @query_options
+@spark_options
 @json_option
-def explain(make_query: Callable[[], Query], spark: SparkOptions, as_json: bool) -> None:
+def explain(query: Query, spark: SparkOptions, as_json: bool) -> None:
     """Say which columns are late and which filters reach Lance. Writes nothing."""
-    explanation = submit(Job(make_query(), None), spark, _progress)
+    explanation = submit(Job(query, None), spark, _progress)
     click.echo(json.dumps(explanation) if as_json else "\n".join(Explanation.from_json(explanation).lines()))
 
 

@@ -1,5 +1,6 @@
-"""The options that `run` and `explain` share."""
+"""Groups of options that commands share."""
 
+import inspect
 from collections.abc import Callable
 from datetime import date, datetime
 from decimal import Decimal
@@ -10,10 +11,11 @@ from typing import Any
 import click
 
 from airflow_lance.local_run import SparkOptions
+from lance_late_fetch.checks import Checks
 from lance_late_fetch.errors import JobError, choices
-from lance_late_fetch.job import Query, Value
+from lance_late_fetch.job import Query, Value, backfill_query, is_parquet, parquet
 from lance_late_fetch.location import Location, clean_uri
-from lance_late_fetch.snapshot import parse_version
+from lance_late_fetch.snapshot import Pin, parse_version
 
 _TYPES: dict[str, Callable[[str], Value]] = {
     "str": str,
@@ -44,9 +46,123 @@ def pair_option(*names: str, metavar: str, help: str, required: bool = False) ->
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
-_QUERY_OPTIONS = [
+_param_option = pair_option(
+    "--param", "params", metavar="NAME[:TYPE]=VALUE", help=f"A value for :NAME, as {', '.join(_TYPES)}."
+)
+_FUNCTION = "MODULE:NAME"
+
+Command = Callable[..., None]
+
+
+def _grouped(
+    name: str, build: Callable[..., Any], *options: Callable[[Any], Any]
+) -> Callable[[Command], Command]:
+    """Adds options to a command, which gets what `build` makes of them as its argument `name`."""
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_group(**given: Any) -> None:
+            group = build(**{key: given.pop(key) for key in inspect.signature(build).parameters})
+            command(**given, **{name: group})
+
+        return reduce(lambda decorated, option: option(decorated), reversed(options), with_group)
+
+    return decorate
+
+
+def _spark(master: str, conf: dict[str, str], py_files: tuple[str, ...], verbose: bool) -> SparkOptions:
+    return SparkOptions(master, [f"{key}={value}" for key, value in conf.items()], py_files, verbose)
+
+
+def _checks(
+    min_rows: int | None,
+    max_rows: int | None,
+    unique: tuple[str, ...],
+    not_null: tuple[str, ...],
+    max_fanout: float | None,
+    predicates: tuple[str, ...],
+) -> Checks | None:
+    checks = Checks(min_rows, max_rows, unique, not_null, max_fanout, predicates)
+    return None if checks == Checks() else checks
+
+
+def _pinned(uri: str, version: str | None) -> Pin:
+    from lance_late_fetch.storage.tables import pin_version
+
+    return pin_version(Location(clean_uri(uri)), version=None if version is None else parse_version(version))
+
+
+def _query(
+    sources: dict[str, str],
+    pins: dict[str, str],
+    sql: str | None,
+    sql_file: Path | None,
+    job: str | None,
+    transform: str | None,
+    params: dict[str, str],
+    require_late: tuple[str, ...],
+) -> Query:
+    if [sql, sql_file, job].count(None) != 2:
+        raise click.UsageError("Give exactly one of --sql, --sql-file and --job.")
+    tables = [name for name, uri in sources.items() if not is_parquet(uri)]
+    for name in pins:
+        if name.lower() not in map(str.lower, tables):
+            raise JobError(f"--pin names {name!r}, which is no source in Lance. {choices(name, tables)}")
+    versions = {name.lower(): version for name, version in pins.items()}
+    return Query(
+        {
+            n: _pinned(uri, versions.get(n.lower())) if n in tables else parquet(uri)
+            for n, uri in sources.items()
+        },
+        _read(sql_file) if sql_file else sql,
+        dict(map(_typed, params, params.values())),
+        require_late,
+        job,
+        transform,
+    )
+
+
+def _backfill_query(
+    uri: str,
+    version: str | None,
+    where: str | None,
+    read_columns: tuple[str, ...],
+    transform: str,
+    params: dict[str, str],
+) -> Query:
+    parameters = dict(map(_typed, params, params.values()))
+    return backfill_query(_pinned(uri, version), where, read_columns, transform, parameters)
+
+
+spark_options = _grouped(
+    "spark",
+    _spark,
+    click.option("--master", default=SparkOptions.master, show_default=True, help="Spark's master URL."),
+    pair_option("--conf", metavar="KEY=VALUE", help="A Spark setting."),
+    click.option(
+        "--py-files", multiple=True, metavar="FILES", help="Your .py or .zip files, with commas between."
+    ),
+    click.option("--verbose", is_flag=True, help="Show Spark's own output."),
+)
+check_options = _grouped(
+    "checks",
+    _checks,
+    click.option("--min-rows", type=int, help="Fail with fewer rows."),
+    click.option("--max-rows", type=int, help="Fail with more rows."),
+    click.option(
+        "--unique", multiple=True, metavar="COLUMN", help="Fail unless these columns together are a key."
+    ),
+    click.option("--not-null", multiple=True, metavar="COLUMN", help="Fail if this column has a null."),
+    click.option("--max-fanout", type=float, help="Fail if a row of the first Lance source gives more rows."),
+    click.option(
+        "--predicate", "predicates", multiple=True, metavar="SQL", help="Fail unless true of every row."
+    ),
+)
+query_options = _grouped(
+    "query",
+    _query,
     pair_option(
-        "--source", "sources", metavar="NAME=URI", required=True, help="A table that the query reads."
+        "--source", "sources", metavar="NAME=URI", required=True, help="A Lance table, or *.parquet."
     ),
     pair_option(
         "--pin", "pins", metavar="NAME=VERSION", help="A source's version. The default is its latest."
@@ -55,57 +171,29 @@ _QUERY_OPTIONS = [
     click.option(
         "--sql-file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Or its file."
     ),
-    pair_option(
-        "--param", "params", metavar="NAME[:TYPE]=VALUE", help=f"A value for :NAME, as {', '.join(_TYPES)}."
-    ),
+    click.option("--job", metavar=_FUNCTION, help="Or a function that returns a DataFrame."),
+    click.option("--transform", metavar=_FUNCTION, help="A function or class to run on each Arrow batch."),
+    _param_option,
     click.option(
         "--require-late", multiple=True, metavar="COLUMN", help="Fail if this column would be shuffled."
     ),
-    click.option("--master", default=SparkOptions.master, show_default=True, help="Spark's master URL."),
-    pair_option("--conf", metavar="KEY=VALUE", help="A Spark setting."),
-    click.option("--verbose", is_flag=True, help="Show Spark's own output."),
-]
-
-
-def query_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command `make_query` and `spark` in place of the single options."""
-
-    @wraps(command)
-    def grouped(master: str, conf: dict[str, str], verbose: bool, **options: Any) -> None:
-        names = ("sources", "pins", "sql", "sql_file", "params", "require_late")
-        given = {name: options.pop(name) for name in names}
-        spark = SparkOptions(master, [f"{key}={value}" for key, value in conf.items()], verbose)
-        command(make_query=lambda: _query(**given), spark=spark, **options)
-
-    return reduce(lambda decorated, option: option(decorated), reversed(_QUERY_OPTIONS), grouped)
-
-
-def _query(
-    sources: dict[str, str],
-    pins: dict[str, str],
-    sql: str | None,
-    sql_file: Path | None,
-    params: dict[str, str],
-    require_late: tuple[str, ...],
-) -> Query:
-    from lance_late_fetch.storage.tables import pin_version
-
-    if (sql is None) == (sql_file is None):
-        raise click.UsageError("Give exactly one of --sql and --sql-file.")
-    known = {name.lower() for name in sources}
-    for name in pins:
-        if name.lower() not in known:
-            raise JobError(f"--pin names {name!r}, which is no source. {choices(name, sources)}")
-    versions = {name.lower(): parse_version(version) for name, version in pins.items()}
-    return Query(
-        {
-            name: pin_version(Location(clean_uri(uri)), version=versions.get(name.lower()))
-            for name, uri in sources.items()
-        },
-        _read(sql_file) if sql_file else sql or "",
-        dict(_typed(name, text) for name, text in params.items()),
-        require_late,
-    )
+)
+backfill_options = _grouped(
+    "query",
+    _backfill_query,
+    click.argument("uri"),
+    click.option(
+        "--pin", "version", metavar="VERSION", help="The version to read. The default is the latest."
+    ),
+    click.option("--where", metavar="SQL", help="Chooses the rows. The default is all."),
+    click.option(
+        "--read-column", "read_columns", multiple=True, help="For the transform. The default is all."
+    ),
+    click.option(
+        "--transform", required=True, metavar=_FUNCTION, help="Computes the columns for an Arrow batch."
+    ),
+    _param_option,
+)
 
 
 def _read(path: Path) -> str:

@@ -14,6 +14,7 @@ from lance_late_fetch.job import Credentials, Job
 class SparkOptions:
     master: str = "local[*]"
     conf: Sequence[str] = ()
+    py_files: Sequence[str] = ()
     #: Whether to show Spark's own output.
     verbose: bool = False
 
@@ -27,7 +28,11 @@ def submit(job: Job, spark: SparkOptions, say: Callable[[str], None]) -> dict[st
     with prepare(job, Credentials()) as submission:
         command = [find_spark_submit(), "--master", spark.master, "--name", "airflow-lance"]
         command += [word for setting in spark.conf for word in ("--conf", setting)]
-        command += ["--py-files", str(submission.archive), str(submission.application)]
+        command += [
+            "--py-files",
+            ",".join([str(submission.archive), *spark.py_files]),
+            str(submission.application),
+        ]
         with subprocess.Popen(
             command,
             env=submission.environment(spark.master, {}),

@@ -8,18 +8,16 @@ import re
 import shutil
 import sys
 import tempfile
-import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from importlib.resources import files
-from importlib.util import cache_from_source
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-import lance_late_fetch
 from lance_late_fetch import events, handover
+from lance_late_fetch.archive import write_archive
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError
 from lance_late_fetch.job import Credentials, Job
 from lance_late_fetch.location import redact
@@ -40,16 +38,7 @@ class Submission:
         self.application.write_bytes(
             files("airflow_lance.spark_apps").joinpath(self.application.name).read_bytes()
         )
-        self.archive = folder / "lance_late_fetch.zip"
-        engine = Path(lance_late_fetch.__file__).parent
-        with zipfile.ZipFile(self.archive, "w", strict_timestamps=False) as archive:
-            for path in engine.rglob("*.py"):
-                name = path.relative_to(engine.parent)
-                archive.write(path, name)
-                # Python caches nothing from an archive. It checks this copy, and ignores one that does not fit.
-                if (compiled := Path(cache_from_source(str(path)))).exists():
-                    archive.write(compiled, name.with_suffix(".pyc"))
-            archive.writestr(f"{engine.name}/{handover.JOB_FILE}", pickle.dumps(job, protocol=4))
+        self.archive = write_archive(folder, {handover.JOB_FILE: pickle.dumps(job, protocol=4)})
 
     def environment(self, master: str, given: dict[str, str]) -> dict[str, str]:
         """For a driver on this machine. It uses this Python, and so do the workers of a local Spark."""

@@ -11,6 +11,7 @@ from jinja2 import UndefinedError
 from pydantic import TypeAdapter, ValidationError
 
 from lance_late_fetch.errors import JobError, LateFetchError
+from lance_late_fetch.job import Parquet, is_parquet, parquet
 from lance_late_fetch.snapshot import Pin
 
 _DATE_VARIABLES = ("'ds", "'ts", "'logical_date'", "'data_interval_")
@@ -35,6 +36,18 @@ def moment(value: object, name: str) -> datetime:
     except ValueError:
         raise JobError(f"{name} is {value!r}. Give a time such as 2026-01-03T00:00:00Z.") from None
     return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+
+
+def source(value: object, name: str) -> Pin | Parquet:
+    return parquet(value) if isinstance(value, str) and is_parquet(value) else pin(value, name)
+
+
+def require_pin_or_template(value: object, name: str) -> None:
+    if isinstance(value, str) and "{" not in value and not is_parquet(value):
+        raise ValueError(
+            f"{name} is a bare URI, so a retry could read other data. "
+            "Pin the table with LanceSnapshotOperator, and pass that task's `.output`."
+        )
 
 
 def pin(value: object, name: str) -> Pin:

@@ -1,9 +1,13 @@
-"""Gives the compose stack's S3 store a bucket, and a crawl of the last three days."""
+"""Gives the compose stack's S3 store a bucket and a crawl of the last three days, and writes a block list."""
 
+import os
 import sysconfig
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from urllib.request import Request, urlopen
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from airflow_lance.hooks import LanceHook
 from airflow_lance.sample_table import append_crawl, read_documents
@@ -15,3 +19,4 @@ if open_if_exists(crawl) is None:
     documents = read_documents(Path(sysconfig.get_path("stdlib")), "*.py")
     for ago in (3, 2, 1):
         append_crawl(crawl, f"{datetime.now(UTC) - timedelta(days=ago):%F}", documents[ago - 1 :: 3])
+pq.write_table(pa.table({"url": ["origin/this.py"]}), os.environ["LANCE_EXAMPLE_BLOCKLIST"])

@@ -22,6 +22,8 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     LANCE_LOG="error",
     PYSPARK_PYTHON=sys.executable,
+    # So that Spark's workers find tests.steps.
+    PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])),
     SPARK_LOCAL_IP="127.0.0.1",
 )
 
@@ -150,3 +152,22 @@ def airflow(tmp_path_factory, cluster, _watching_proxy, spark_defaults):
     )
     with service.started(["backfilled", "manual", "impatient", "lance_daily_dedupe", "dedupe_crawl"]):
         yield service
+
+
+@pytest.fixture
+def before_commit(monkeypatch):
+    """Runs an action once, after a run has planned its commit (to `table`, if given) and before Lance gets it."""
+    import lance
+
+    commit = lance.LanceDataset.commit
+
+    def install(action, table=None):
+        def interrupted(uri, *args, **kwargs):
+            if table in (None, uri):
+                monkeypatch.setattr(lance.LanceDataset, "commit", staticmethod(commit))
+                action()
+            return commit(uri, *args, **kwargs)
+
+        monkeypatch.setattr(lance.LanceDataset, "commit", staticmethod(interrupted))
+
+    return install

@@ -3,12 +3,33 @@
 import uuid
 
 import lance
+import pyarrow as pa
 import pyarrow.parquet as pq
+import pyspark
+import pytest
 
 from lance_late_fetch.job import Attempt, Credentials, Query, Target
 from lance_late_fetch.location import Location
 from lance_late_fetch.spark.run import explain, run
 from lance_late_fetch.storage.tables import pin_version
+
+#: SQL that only newer Spark has, with the release that the tests need for it.
+NEWER_SQL = {
+    "QUALIFY": "4.3",
+    "RECURSIVE": "4.1",
+    "|>": "4.0",
+    "parse_json": "4.0",
+    "make_interval": "4.0",
+    " DIV ": "4.0",
+    "\u00a0": "4.0",
+}
+
+
+def supported(sql):
+    for word, release in NEWER_SQL.items():
+        if word in (sql or "") and pyspark.__version__ < release:
+            pytest.skip(f"Spark {pyspark.__version__} lacks {word!r}")
+    return sql
 
 
 def pins(sources):
@@ -29,12 +50,26 @@ class Engine:
         return lance.write_dataset(data, self.folder / f"{uuid.uuid4().hex}.lance", **options)
 
     def explain(self, sql, parameters=None, require_late=(), **sources):
-        return explain(self.spark, Query(pins(sources), sql, parameters or {}, require_late), Credentials())
+        return explain(
+            self.spark, Query(pins(sources), supported(sql), parameters or {}, require_late), Credentials()
+        )
 
-    def run(self, sql, sources, *, parameters=None, partition=None, target=None, **options):
-        query = Query(pins(sources), sql, parameters or {})
+    def run(
+        self,
+        sql,
+        sources,
+        *,
+        parameters=None,
+        partition=None,
+        target=None,
+        job=None,
+        transform=None,
+        attempt=None,
+        **options,
+    ):
+        query = Query(pins(sources), supported(sql), parameters or {}, job=job, transform=transform)
         target = Target(target or self.target, partition or {}, **options)
-        return run(self.spark, query, target, Attempt(), Credentials())
+        return run(self.spark, query, target, attempt or Attempt(), Credentials())
 
     def result(self, sql, parameters=None, **sources):
         """The query's result, from a new target. Its receipt and dataset are kept for a closer look."""
@@ -50,7 +85,11 @@ class Engine:
             path = self.folder / f"{uuid.uuid4().hex}.parquet"
             pq.write_table(read(dataset), path)
             session.read.parquet(str(path)).createOrReplaceTempView(name)
-        return session.sql(sql, args=parameters or {}).toArrow()
+        frame = session.sql(sql, args=parameters or {})
+        if hasattr(frame, "toArrow"):
+            return frame.toArrow()
+        batches = frame._collect_as_arrow()  # Spark 3.5
+        return pa.Table.from_batches(batches) if batches else pa.table({})
 
 
 def read(dataset):

@@ -9,9 +9,10 @@ import pyarrow as pa
 
 from lance_late_fetch.job import Target
 from lance_late_fetch.receipt import Receipt
+from lance_late_fetch.storage.assemble import Assembler, Output
 from lance_late_fetch.storage.destination import prepare_destination
 from lance_late_fetch.storage.publish import Publication, publish
-from lance_late_fetch.storage.write import Assembler, Output, stage
+from lance_late_fetch.storage.write import stage
 
 ROWS = 6
 

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from datetime import UTC, datetime
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import lance
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
@@ -109,3 +111,37 @@ def test_demo_leaves_the_users_airflow_alone(tmp_path):
     )
     assert "holds 30 rows (8, 8, 14 by day)" in done.stdout, done.stderr
     assert not (tmp_path / "mine").exists()
+
+
+def test_pipeline_options(tmp_path):
+    crawl(tmp_path / "t")
+    pq.write_table(pa.table({"id": [1, 2, 2]}), tmp_path / "labels.parquet")
+    shutil.copy(Path(__file__).with_name("steps.py"), tmp_path / "mine.py")
+    done = airflow_lance(
+        *("run", "--source", "t=t", "--source", "labels=labels.parquet", "--job", "mine:with_labels"),
+        *("--transform", "mine:size", "--py-files", "mine.py", "--unique", "id", "--predicate", "size < 0"),
+        *("--target", "out", "--overwrite"),
+        cwd=tmp_path,
+    )
+    assert (done.returncode, "id=2 2 times" in done.stderr, "not true in 3 rows" in done.stderr) == (
+        1,
+        True,
+        True,
+    )
+    done = airflow_lance(
+        *(
+            "add-columns",
+            "t",
+            "--where",
+            "id < :n",
+            "--param",
+            "n:int=5",
+            "--transform",
+            "mine:size",
+            "--py-files",
+            "mine.py",
+        ),
+        cwd=tmp_path,
+    )
+    assert "Published 5 rows" in done.stdout, done.stderr
+    assert lance.dataset(tmp_path / "t").count_rows("size > 0") == 5

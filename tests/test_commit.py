@@ -26,22 +26,6 @@ def clean(location):
 
 
 @pytest.fixture
-def before_commit(monkeypatch):
-    """Runs an action once, after a run has planned its commit and before Lance gets it."""
-    commit = lance.LanceDataset.commit
-
-    def install(action):
-        def interrupted(uri, *args, **kwargs):
-            monkeypatch.setattr(lance.LanceDataset, "commit", staticmethod(commit))
-            action()
-            return commit(uri, *args, **kwargs)
-
-        monkeypatch.setattr(lance.LanceDataset, "commit", staticmethod(interrupted))
-
-    return install
-
-
-@pytest.fixture
 def mixed(store):
     """Days a and b in one fragment."""
     published(store, "old", A)

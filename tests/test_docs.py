@@ -58,7 +58,9 @@ def test_compose_stack_is_seeded_with_three_days(tmp_path):
     server, endpoint = s3.start_moto()
     compose = yaml.safe_load((ROOT / "docker-compose.yaml").read_text())
     connection = compose["x-airflow"]["environment"]["AIRFLOW_CONN_LAKE"].replace("http://s3:9000", endpoint)
-    environment = airflow_environment(tmp_path, AIRFLOW_CONN_LAKE=connection)
+    environment = airflow_environment(
+        tmp_path, AIRFLOW_CONN_LAKE=connection, LANCE_EXAMPLE_BLOCKLIST=str(tmp_path / "b.parquet")
+    )
     try:
         subprocess.run([sys.executable, ROOT / "docker" / "seed.py"], env=environment, check=True)
         table = lance.dataset("s3://lake/crawl.lance", storage_options=s3.storage_options(endpoint))

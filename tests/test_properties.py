@@ -7,6 +7,7 @@ from decimal import Decimal
 
 import lance
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -89,7 +90,7 @@ QUERIES = {
     "SELECT * FROM t WHERE k >= 1 ORDER BY id DESC": lambda r: sorted(
         (i for i, k in r if k >= 1), reverse=True
     ),
-    "SELECT * FROM t QUALIFY row_number() OVER (PARTITION BY k ORDER BY id) = 1 ORDER BY k": lambda r: [
+    "SELECT t.* FROM t JOIN (SELECT id, rank() OVER (PARTITION BY k ORDER BY id) r FROM t) USING (id) WHERE r = 1 ORDER BY k": lambda r: [
         min(i for i, k in r if k == key) for key in sorted({k for _, k in r})
     ],
     "SELECT b.* FROM t a LEFT JOIN t b ON b.id = a.k ORDER BY a.id": lambda r: [
@@ -236,16 +237,14 @@ def filtered(spark, tmp_path_factory):
         indexed.create_scalar_index(name, "BITMAP" if number % 3 == 0 else "BTREE")
     session = spark.newSession()
     session.conf.set("spark.sql.session.timeZone", "Asia/Shanghai")
+    session.conf.set("spark.sql.parquet.datetimeRebaseModeInRead", "CORRECTED")
     session.conf.set("spark.sql.codegen.wholeStage", "false")
     session.conf.set("spark.sql.codegen.factoryMode", "NO_CODEGEN")
     for_spark = pa.table(
         {name: conform(data[name].chunk(0), spark_type(data[name].type)) for name in data.column_names}
     )
-    schema = ", ".join(
-        ["id long", "s string, `big s` string, i8 byte, i64 long, u8 short, u64 decimal(20), flag boolean"]
-    )
-    schema += ", day date, utc timestamp, naive timestamp_ntz, secs timestamp, millis timestamp_ntz, tokyo timestamp, f double, d decimal(5, 2)"
-    return session.createDataFrame(for_spark, schema).coalesce(1).localCheckpoint(), plain, indexed
+    pq.write_table(for_spark, folder / "same.parquet")
+    return session.read.parquet(str(folder / "same.parquet")).localCheckpoint(), plain, indexed
 
 
 def test_every_pushed_filter_gives_sparks_answer(filtered):

@@ -27,6 +27,7 @@ QUERIES = [
         [HTML],
     ),
     (f"SELECT * FROM t {BEST.format('html')}", [IMAGE]),
+    ("SELECT * FROM (SELECT *, rank() OVER (PARTITION BY md5(html) ORDER BY id) r FROM t) WHERE r = 1", BOTH),
     ("SELECT id, html, rank() OVER (PARTITION BY ds ORDER BY length(html)) r FROM t", [HTML]),
     ("SELECT id, image, lag(html) OVER (ORDER BY id) before FROM t", [IMAGE]),
     ("SELECT id, html FROM t WHERE html LIKE '%1</p>%' DISTRIBUTE BY url", [HTML]),

@@ -14,7 +14,7 @@ import pytest
 from lance_late_fetch.errors import JobError
 from tests.engine import read
 
-SHUFFLE_ALL = "SELECT * FROM t QUALIFY row_number() OVER (PARTITION BY id ORDER BY id) = 1 ORDER BY id"
+SHUFFLE_ALL = "SELECT t.* FROM t JOIN (SELECT DISTINCT id FROM t) USING (id) ORDER BY id"
 BLOBS = [b"x", b"", b"y", None, b"z"]
 LEGACY_BLOB = pa.field("blob", pa.large_binary(), metadata={"lance-encoding:blob": "true"})
 NANOS = 1_777_000_000_000_000_000
@@ -156,7 +156,7 @@ EDGE = f"timestamp_micros({NANOS // 1000})"
     [
         (f"SELECT * FROM t WHERE at > {EDGE} ORDER BY at, id", [1, 5, 0, 3]),
         (f"SELECT * FROM t WHERE at <= {EDGE}", [2]),
-        (f"SELECT * FROM t WHERE at IN ({EDGE}, '2001-01-01')", [2]),
+        (f"SELECT * FROM t WHERE at IN ({EDGE}, TIMESTAMP '2001-01-01')", [2]),
         (f"SELECT * FROM t WHERE at BETWEEN '2001-01-01' AND {EDGE}", [2]),
         (
             "SELECT * FROM t WHERE to_date(at) = '2026-04-24' AND hour(at) = 3 ORDER BY at DESC, id",

@@ -1,6 +1,8 @@
 """The operators. Importing them loads neither Lance, Arrow nor Spark."""
 
+from airflow_lance.operators.add_columns import LanceAddColumnsOperator
 from airflow_lance.operators.late_fetch import LanceLateFetchSparkOperator
 from airflow_lance.operators.snapshot import LanceSnapshotOperator
+from lance_late_fetch.checks import Checks
 
-__all__ = ["LanceLateFetchSparkOperator", "LanceSnapshotOperator"]
+__all__ = ["Checks", "LanceAddColumnsOperator", "LanceLateFetchSparkOperator", "LanceSnapshotOperator"]

@@ -9,6 +9,7 @@ from airflow_lance import templated
 from airflow_lance.attempts import attempt_for
 from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.spark_job import LanceSparkJobOperator
+from lance_late_fetch.checks import Checks
 from lance_late_fetch.job import Job, Query, Target, partition_to_replace
 
 
@@ -17,8 +18,13 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
 
     Takes the arguments of SparkSubmitOperator too, except `application`. Returns the receipt.
 
-    :param sources: The query's table names, each with the output of a LanceSnapshotOperator. (templated)
+    :param sources: The query's table names, each with the output of a LanceSnapshotOperator, or with a
+        URI that ends in `.parquet`. (templated)
     :param sql: One query, or the path of a `.sql` file. (templated)
+    :param job: In place of `sql`, a "module:function" that gets the sources and parameters as keywords,
+        and returns a DataFrame.
+    :param transform: A "module:function" or "module:Class" that is run on each Arrow batch of the result.
+    :param checks: What must hold before the result is published. (templated)
     :param parameters: Values for the query's `:name` markers. Spark binds them. (templated)
     :param target_uri: The table to write. It is created if missing. (templated)
     :param target_conn_id: Its connection. Local paths need none. (templated)
@@ -31,7 +37,7 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
 
     template_fields: Sequence[str] = (
         *("sources", "sql", "parameters", "target_uri", "target_conn_id"),
-        *("replace_partition", "overwrite", "allow_empty", "merge_schema"),
+        *("replace_partition", "overwrite", "allow_empty", "merge_schema", "checks"),
         *LanceSparkJobOperator.template_fields,
     )
     template_ext: Sequence[str] = (".sql",)
@@ -41,8 +47,11 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
         self,
         *,
         sources: Mapping[str, Any],
-        sql: str,
         target_uri: str,
+        sql: str | None = None,
+        job: str | None = None,
+        transform: str | None = None,
+        checks: Checks | None = None,
         parameters: Mapping[str, Any] | None = None,
         target_conn_id: str | None = None,
         replace_partition: Mapping[str, Any] | None = None,
@@ -57,13 +66,14 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
         if isinstance(overwrite, bool) and bool(replace_partition) == overwrite:
             raise ValueError("Name exactly one way to write: replace_partition={...} or overwrite=True.")
         for name, source in sources.items() if isinstance(sources, Mapping) else ():
-            if isinstance(source, str) and "{" not in source:
-                raise ValueError(
-                    f"Source {name!r} is a bare URI, so a retry could read other data. "
-                    "Pin the table with LanceSnapshotOperator, and pass that task's `.output`."
-                )
+            templated.require_pin_or_template(source, f"Source {name!r}")
+        if (sql is None) == (job is None):
+            raise ValueError("Give exactly one of sql and job.")
         self.sources = sources
         self.sql = sql
+        self.job = job
+        self.transform = transform
+        self.checks = checks
         self.parameters = parameters
         self.target_uri = target_uri
         self.target_conn_id = target_conn_id
@@ -76,10 +86,12 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
     def execute(self, context: Context) -> dict[str, Any]:  # type: ignore[override]
         with templated.failing_at_once():
             query = Query(
-                {name: templated.pin(source, f"source {name!r}") for name, source in self.sources.items()},
+                {name: templated.source(source, f"source {name!r}") for name, source in self.sources.items()},
                 self.sql,
                 self.parameters or {},
                 tuple(self.require_late),
+                self.job,
+                self.transform,
             )
             location = LanceHook(self.target_conn_id).location(self.target_uri)
             target = Target(
@@ -87,6 +99,7 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
                 partition_to_replace(self.replace_partition, templated.flag(self.overwrite, "overwrite")),
                 templated.flag(self.allow_empty, "allow_empty"),
                 templated.flag(self.merge_schema, "merge_schema"),
+                self.checks and self.checks.rendered(),
             )
             job = Job(query, target, attempt_for(context, self.retries, query, target))
             return self.publish_once(context, job, location).to_json()

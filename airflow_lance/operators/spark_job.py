@@ -48,9 +48,9 @@ class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
         else:
             require_spark_connection(self._conn_id)
             locations = {
-                name: LanceHook(pin.conn_id).location(pin.uri) for name, pin in job.query.sources.items()
+                name: LanceHook(pin.conn_id).location(pin.uri) for name, pin in job.query.pins.items()
             }
-            for name, pin in job.query.sources.items():
+            for name, pin in job.query.pins.items():
                 tables.open_pinned(pin, locations[name])  # a vanished version needs no cluster to tell
             credentials = Credentials(
                 {name: found.options for name, found in locations.items()}, target.options

@@ -2,27 +2,49 @@
 
 import hashlib
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
+from lance_late_fetch.checks import Checks
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.location import secrets_in
+from lance_late_fetch.location import clean_uri, secrets_in
 from lance_late_fetch.snapshot import Pin
+from lance_late_fetch.user_code import checked_name
 
 Value = str | bool | int | float | Decimal | bytes | date | datetime | list["Value"] | None
 PartitionValue = str | bool | int | date | datetime
 
 
 @dataclass(frozen=True)
+class Parquet:
+    """A side input. It has no versions, so the first try records its files."""
+
+    uri: str
+
+
+@dataclass(frozen=True)
 class Query:
-    sources: Mapping[str, Pin]
-    sql: str
+    sources: Mapping[str, Pin | Parquet]
+    sql: str | None = None
     parameters: Mapping[str, Value] = field(default_factory=dict)
     require_late: tuple[str, ...] = ()
+    #: "module:function" that makes a DataFrame, in place of `sql`.
+    job: str | None = None
+    #: "module:function" or "module:Class" that is run on each batch of the result.
+    transform: str | None = None
+
+    @property
+    def pins(self) -> dict[str, Pin]:
+        return {name: source for name, source in self.sources.items() if isinstance(source, Pin)}
 
     def __post_init__(self) -> None:
+        if (self.sql is None) == (self.job is None):
+            raise JobError("Give exactly one of sql and job.")
+        for name in ("job", "transform"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, checked_name(getattr(self, name), name))
         if not self.sources:
             raise JobError("The job has no source. Name at least one table.")
         if len({name.lower() for name in self.sources}) < len(self.sources):
@@ -30,8 +52,8 @@ class Query:
                 f"Spark ignores case, so the source names {list(self.sources)} must differ by more."
             )
         # Editors on Windows start a file with a byte-order mark, which Spark takes for a token.
-        object.__setattr__(self, "sql", self.sql.lstrip("\ufeff").strip())
-        if not self.sql:
+        object.__setattr__(self, "sql", self.sql and self.sql.lstrip("\ufeff").strip())
+        if self.sql == "":
             raise JobError("The SQL is empty. Give one query.")
         parameters = {name: _plain(value, f"parameter {name!r}") for name, value in self.parameters.items()}
         object.__setattr__(self, "parameters", parameters)
@@ -44,6 +66,15 @@ class Target:
     partition: Mapping[str, PartitionValue]
     allow_empty: bool = False
     merge_schema: bool = False
+    checks: Checks | None = None
+
+
+@dataclass(frozen=True)
+class Backfill:
+    """The target of a job that writes its transform's columns back to the rows of its one source."""
+
+    uri: str
+    checks: Checks | None = None
 
 
 @dataclass(frozen=True)
@@ -65,7 +96,7 @@ class Attempt:
 class Job:
     query: Query
     #: None only explains the query.
-    target: Target | None
+    target: Target | Backfill | None
     attempt: Attempt = field(default_factory=Attempt)
 
 
@@ -85,9 +116,32 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def query_hash(query: Query, target: Target) -> str:
+def query_hash(query: Query, target: Target | Backfill) -> str:
     """Names the query and its settings, whichever versions they run on."""
-    return digest(query.sql, sorted(query.parameters.items()), query.require_late, target)
+    return digest(
+        query.sql, sorted(query.parameters.items()), query.require_late, query.job, query.transform, target
+    )
+
+
+def is_parquet(uri: str) -> bool:
+    return uri.strip().rstrip("/").lower().endswith(".parquet")
+
+
+def parquet(uri: str) -> Parquet:
+    """Spark reads it, so the scheme stays as it is given: s3a is not s3 there."""
+    return Parquet(uri.strip().rstrip("/") if "://" in uri else clean_uri(uri))
+
+
+def backfill_query(
+    pin: Pin, where: str | None, read_columns: Sequence[str], transform: str, parameters: Mapping[str, Value]
+) -> Query:
+    columns = ", ".join(map(quoted, read_columns)) or "*"
+    condition = "" if where is None else f" WHERE (\n{where.strip().rstrip(';')}\n)"
+    return Query({"source": pin}, f"SELECT {columns} FROM source{condition}", parameters, transform=transform)
+
+
+def quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
 
 
 def partition_to_replace(

@@ -21,6 +21,8 @@ class Receipt:
     attempt_id: str
     try_number: int
     started_at: str
+    #: The columns that a column backfill wrote. Empty for a run that replaced rows.
+    columns: list[str] = field(default_factory=list)
     late_columns: list[str] = field(default_factory=list)
     shuffle_bytes: int = 0
     fetched_bytes: int = 0
@@ -42,6 +44,8 @@ class Receipt:
 
     @property
     def scope(self) -> str:
+        if self.columns:
+            return f"columns {', '.join(self.columns)}"
         return ", ".join(f"{column}={value}" for column, value in self.partition.items()) or "all rows"
 
     @property
@@ -52,7 +56,10 @@ class Receipt:
 
     @property
     def inputs(self) -> str:
-        return ", ".join(f"{name}={pin['uri']}@{pin['version']}" for name, pin in self.sources.items())
+        return ", ".join(
+            f"{name}={pin['uri']}@{pin.get('version') or pin['files_hash']}"
+            for name, pin in self.sources.items()
+        )
 
     def summary(self) -> str:
         return (

@@ -29,7 +29,15 @@ _COMPARISONS = {
     "GreaterThanOrEqual",
 }
 _BY_ORDER = {*_COMPARISONS, "In", "SortOrder", "Rank", "DenseRank", "PercentRank", "WindowSpecDefinition"}
-_COARSER_THAN_MICROS = {"Hour", "Minute", "Second", "TruncTimestamp", "to_date", "UnixTimestamp"}
+_COARSER_THAN_MICROS = {
+    "Hour",
+    "Minute",
+    "Second",
+    "TruncTimestamp",
+    "to_date",
+    "ParseToDate",
+    "UnixTimestamp",
+}
 _TIMESTAMPS = {"timestamp", "timestamp_ntz"}
 _DIGESTS: dict[Hashable, Form] = {("Md5", None): Form.MD5, ("Sha2", None, "256"): Form.SHA256}
 _DIGESTIBLE = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())

@@ -1,5 +1,6 @@
 """Stand-ins for Lance scans. Catalyst cannot prune a Python scan, so it plans over these first."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -32,13 +33,28 @@ def source_columns(source: Source) -> list[ScanColumn]:
 
 
 def stand_in(spark: SparkSession, source: Source) -> tuple[int, DataFrame]:
-    """A DataFrame with a source's columns, and the id that marks it in a plan."""
+    """A DataFrame with a source's columns that can only be planned, and the id that marks it in a plan."""
     attributes = [
         jvm.attribute(name, spark_data_type(column.type))
         for name, column in zip(source.columns, source_columns(source), strict=True)
     ]
-    node = unbound_leaf(spark, attributes)
-    return node.rdd().id(), jvm.frame_of(spark, node)
+    return marked(jvm.frame_of(spark, jvm.project(attributes, unbound_leaf(spark, attributes))))
+
+
+def opaque(scan: DataFrame, size: int) -> DataFrame:
+    """The same rows, behind a leaf that Catalyst does not look into."""
+    spark, attributes = scan.sparkSession, jvm.items(jvm.analyzed(scan).output())
+    return jvm.frame_of(spark, logical_rdd(spark, attributes, scan._jdf.queryExecution().toRdd(), size))
+
+
+def marked(frame: DataFrame) -> tuple[int, DataFrame]:
+    """A stand-in is a projection right over a leaf. Its first columns are the source's."""
+    return jvm.analyzed(frame).child().rdd().id(), frame
+
+
+def source_at(node: Node, sources: Mapping[int, Source]) -> Source | None:
+    found = rdd_id(node.child()) if node.nodeName() == "Project" else None
+    return None if found is None else sources.get(found)
 
 
 def unbound_leaf(spark: SparkSession, attributes: list[Node]) -> Node:

@@ -1,9 +1,12 @@
 """What Spark's physical plan and its metrics say about a job."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import StructType
 
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
@@ -24,12 +27,16 @@ class Physical:
     #: Keys of the scanned attributes whose values cross a shuffle or a broadcast, with where.
     moved: dict[int, str]
     has_shuffle: bool
+    #: Whether rows also come from elsewhere than Lance.
+    has_other_inputs: bool
     joins: list[str]
+    #: The schemas of the Parquet scans that are not vectorised.
+    row_by_row: list[StructType]
 
 
 def inspect(frame: DataFrame) -> Physical:
     moved: dict[int, str] = {}
-    kinds = []
+    kinds, row_by_row = [], []
     #: An attribute that holds scanned values, as they are or inside a larger value → the scanned ones.
     holds: dict[int, set[int]] = {}
 
@@ -44,6 +51,8 @@ def inspect(frame: DataFrame) -> Physical:
 
     for node in _bottom_up(frame._jdf.queryExecution().executedPlan()):
         kinds.append(kind := node.nodeName())
+        if kind.lower().startswith("scan parquet") and not node.supportsColumnar():
+            row_by_row.append(StructType.fromJson(json.loads(node.schema().json())))
         if kind in _MOVES_ROWS:
             for key in held(jvm.items(node.children().head().output())):
                 moved.setdefault(key, node.simpleString(8))
@@ -51,8 +60,13 @@ def inspect(frame: DataFrame) -> Physical:
             for attribute, inputs in _made_from(node, kind):
                 if _can_be_large(attribute):
                     holds[jvm.key(attribute)] = held(inputs)
+    others = any(
+        kind.lower().startswith(("scan parquet", "range", "scan in-memory", "inmemory")) for kind in kinds
+    )
     has_shuffle = any(kind in _MOVES_ROWS and kind != "BroadcastExchange" for kind in kinds)
-    return Physical(moved, has_shuffle, [kind for kind in kinds if kind.endswith(("Join", "Product"))])
+    return Physical(
+        moved, has_shuffle, others, [kind for kind in kinds if kind.endswith(("Join", "Product"))], row_by_row
+    )
 
 
 def count(frame: DataFrame) -> int:
@@ -109,6 +123,19 @@ class Stage:
     tasks: int
     shuffle_bytes: int
     spilled_bytes: int
+
+
+@contextmanager
+def in_job_group(spark: SparkSession, job_group: str) -> Iterator[None]:
+    context = spark.sparkContext._jsc
+    names = ("spark.jobGroup.id", "spark.job.description", "spark.job.interruptOnCancel")
+    before = {name: context.getLocalProperty(name) for name in names}
+    context.setJobGroup(job_group, "Plan")
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            context.setLocalProperty(name, value)
 
 
 def stages(spark: SparkSession, job_group: str) -> list[Stage]:

@@ -10,6 +10,7 @@ from lance_late_fetch.catalyst.bind import Need, ScanBuilder, bind
 from lance_late_fetch.catalyst.jvm import Node
 from lance_late_fetch.catalyst.thread import thread
 from lance_late_fetch.catalyst.trace import trace
+from lance_late_fetch.storage.assemble import ROW
 from lance_late_fetch.storage.source import Column, Source
 
 
@@ -33,7 +34,10 @@ class Rewritten:
     is_ordered: bool
 
 
-def rewrite(frame: DataFrame, sources: Mapping[int, Source], build: ScanBuilder) -> Rewritten:
+def rewrite(
+    frame: DataFrame, sources: Mapping[int, Source], build: ScanBuilder, rows_of: Source | None = None
+) -> Rewritten:
+    """With `rows_of`, the result also has the address of each row in that source, if a column leads there."""
     spark, plan = frame.sparkSession, statement.prepared(frame)
     threaded, plan_leaves = thread(spark, plan, sources)
     top: dict[int, Node] = {}
@@ -47,12 +51,21 @@ def rewrite(frame: DataFrame, sources: Mapping[int, Source], build: ScanBuilder)
     for position, (name, attribute) in enumerate(zip(frame.columns, jvm.items(plan.output()), strict=True)):
         known = threaded.lineage.get(key := jvm.key(attribute))
         origins, padded = (
-            (tuple(known.columns), known.padded) if known else (trace(plan, position, sources), True)
+            (tuple(known.columns), known.padded)
+            if known
+            else (trace(jvm.analyzed(frame), position, sources), True)
         )
         if known and any(column.by_address for column in origins):
             addresses = tuple(selected(address) for _, address in known.origins)
             columns.append(ResultColumn(name, origins, padded, None, addresses))
         else:
             columns.append(ResultColumn(name, origins, padded, selected(key)))
-    bound, needs = bind(spark, jvm.project(top.values(), threaded.plan), plan_leaves, build)
+    kept = list(top.values())
+    for known in threaded.lineage.values() if rows_of else ():
+        if found := [
+            threaded.output[key] for column, key in known.origins if rows_of and column.source == rows_of.name
+        ]:
+            kept.append(jvm.alias(jvm.expression("Coalesce", jvm.seq(found)), ROW))
+            break
+    bound, needs = bind(spark, jvm.project(kept, threaded.plan), plan_leaves, build)
     return Rewritten(jvm.frame_of(spark, bound), columns, needs, statement.is_ordered(plan))

@@ -7,6 +7,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
+from lance_late_fetch.catalyst.leaves import rdd_id
 from lance_late_fetch.errors import JobError
 
 _TRAILING_SEMICOLON = re.compile(r";(\s|;|--[^\n]*+|/\*(?:(?!\*/).)*+\*/)*+\Z", re.DOTALL)
@@ -35,7 +36,8 @@ def require_query(spark: SparkSession, sql: str) -> None:
 
 def prepared(frame: DataFrame) -> Node:
     """The analysed plan with CTEs inlined, and the clock read once for both optimisations."""
-    inlined = jvm.new("optimizer.InlineCTE").apply(jvm.analyzed(frame))
+    # What the user has cached stays as it is: their actions may have seen its random numbers.
+    inlined = jvm.new("optimizer.InlineCTE").apply(frame._jdf.queryExecution().withCachedData())
     return jvm.scala_object("optimizer.ComputeCurrentTime").apply(inlined)
 
 
@@ -68,3 +70,7 @@ def unrepeatable_parts(frame: DataFrame) -> list[str]:
             for expression in jvm.items(node.expressions()):
                 search(expression)
     return sorted(found)
+
+
+def rdd_ids(frame: DataFrame) -> list[int]:
+    return [found for node in jvm.nodes(jvm.analyzed(frame)) if (found := rdd_id(node)) is not None]

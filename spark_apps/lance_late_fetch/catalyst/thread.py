@@ -48,7 +48,7 @@ class _Walk:
     def visit(self, node: Node, outer: Threaded) -> Threaded:
         """`outer` is what the query around a correlated subquery offers to it."""
         kind = node.nodeName()
-        if kind == "LogicalRDD" and (source := self._sources.get(node.rdd().id())):
+        if source := leaves.source_at(node, self._sources):
             return self._leaf(node, source)
         originals = jvm.items(node.children())
         children = [self.visit(child, outer) for child in originals]
@@ -70,7 +70,9 @@ class _Walk:
 
     def _leaf(self, node: Node, source: Source) -> Threaded:
         leaf = Leaf(source, None, leaves.source_columns(source), jvm.items(node.output()))
-        values = list(zip(source.columns.values(), leaf.attributes, strict=True))
+        values = list(zip(source.columns.values(), leaf.attributes, strict=False))
+        # A stand-in may show the address too.
+        leaf.columns += [ScanColumn(Form.ADDRESS)] * (len(leaf.attributes) - len(values))
 
         def scanned(column: ScanColumn, name: str) -> int:
             leaf.columns.append(column)
@@ -138,7 +140,7 @@ class _Walk:
     def _subquery(self, expression: Node, outer: Threaded) -> Node:
         plan = _restored(self.visit(expression.plan(), outer), expression.plan())
         references = jvm.catalyst("expressions.SubExprUtils").getOuterReferences(plan)
-        return expression.withNewPlan(plan).withNewOuterAttrs(references)
+        return jvm.copy(expression, {0: plan, 1: references})
 
 
 def _restored(threaded: Threaded, original: Node) -> Node:

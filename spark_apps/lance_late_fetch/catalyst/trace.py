@@ -17,7 +17,9 @@ def trace(plan: Node, position: int, sources: Mapping[int, Source]) -> tuple[Col
 
     def of_column(node: Node, index: int) -> list[Column]:
         kind, children = node.nodeName(), jvm.items(node.children())
-        if source := sources.get(leaves.rdd_id(node) or -1):
+        if source := leaves.source_at(node, sources):
+            if index >= len(source.columns):
+                raise _Computed
             return [list(source.columns.values())[index]]
         if kind == "WithCTE":
             definitions.update({definition.id(): definition for definition in children[:-1]})

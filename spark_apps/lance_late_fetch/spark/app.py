@@ -13,8 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from importlib.resources import files
 
-from pyspark.logger import PySparkLogger
-
 from lance_late_fetch import events, handover
 from lance_late_fetch.catalyst.launch import submitted_conf
 from lance_late_fetch.errors import STORE_ERRORS, JobError, LateFetchError, TransientError, brief
@@ -88,4 +86,4 @@ def _log_as_events(secrets: list[str]) -> None:
     logger.addHandler(Handler())
     logger.propagate = False
     # PySpark would print each error in the query once more, as JSON with a stack trace.
-    PySparkLogger.getLogger("SQLQueryContextLogger").disabled = True
+    logging.getLogger("SQLQueryContextLogger").disabled = True

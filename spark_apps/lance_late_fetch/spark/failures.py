@@ -1,8 +1,11 @@
 """Finds the cause in an exception from Spark."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from py4j.protocol import Py4JJavaError
+import pyspark
+from py4j.protocol import Py4JError, Py4JJavaError
 from pyspark.errors import AnalysisException, PySparkException, PythonException
 
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError
@@ -17,7 +20,22 @@ _FAULT_OF_THE_JOB = {"0A", "21", "22", "42", "P0"}
 _LONGEST_MESSAGE = 1500
 
 
-def diagnose(error: PySparkException | Py4JJavaError) -> LateFetchError:
+@contextmanager
+def diagnosed() -> Iterator[None]:
+    try:
+        yield
+    except (PySparkException, Py4JJavaError) as error:
+        raise _diagnose(error) from error
+    except Py4JError as error:
+        if "does not exist" not in str(error):
+            raise
+        raise JobError(
+            f"The engine cannot read the plans of Spark {pyspark.__version__}. It is tested on 3.5, 4.0 and 4.3. "
+            f"{' '.join(str(error).splitlines()[:2])}"
+        ) from error
+
+
+def _diagnose(error: PySparkException | Py4JJavaError) -> LateFetchError:
     text = str(error)
     if own := _OWN_ERROR.search(text):
         return (JobError if own[1] == "JobError" else TransientError)(own[2].strip())
@@ -27,7 +45,7 @@ def diagnose(error: PySparkException | Py4JJavaError) -> LateFetchError:
             "every worker, or point spark.pyspark.python at an interpreter that has them."
         )
     if isinstance(error, AnalysisException):
-        return JobError(f"Spark cannot run the query. {_without_plan(error.getMessage() or text)}")
+        return JobError(f"Spark cannot run the query. {_without_plan(text.partition('JVM stacktrace')[0])}")
     if isinstance(error, Py4JJavaError):
         text = str(error.java_exception.getMessage())
     lines = [line for line in text.partition("JVM stacktrace")[0].strip().splitlines() if line.strip()]

@@ -1,28 +1,28 @@
 """Plans a query: which columns are late, and what the result looks like."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import pyarrow as pa
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame
 from pyspark.sql.pandas.types import to_arrow_type
-from pyspark.sql.types import ArrayType, DataType, MapType, StructType
+from pyspark.sql.types import ArrayType, DataType, MapType, StructType, TimestampType
 
-from lance_late_fetch.catalyst import leaves, physical, statement
+from lance_late_fetch.catalyst import physical, statement
 from lance_late_fetch.catalyst.bind import Need
 from lance_late_fetch.catalyst.physical import Physical
 from lance_late_fetch.catalyst.rewrite import ResultColumn, Rewritten, rewrite
 from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.explanation import Explanation, ScanSummary
-from lance_late_fetch.job import Query
+from lance_late_fetch.spark.parquet import why_not_vectorised
 from lance_late_fetch.spark.scans import build_scan
 from lance_late_fetch.storage.arrow_types import fits, plain_type, spark_type
-from lance_late_fetch.storage.destination import check_names
+from lance_late_fetch.storage.assemble import Lookup, Output
+from lance_late_fetch.storage.destination import require_distinct
 from lance_late_fetch.storage.scan import Form, ScanColumn
 from lance_late_fetch.storage.source import Column, Source
-from lance_late_fetch.storage.write import Lookup, Output
 
 
 @dataclass(frozen=True)
@@ -37,25 +37,22 @@ class Plan:
     #: Whether Spark itself holds heavy values, because the query computes on them.
     holds_heavy_values: bool
     #: The rows that a cross join of all scans would give.
-    most_rows: int
+    most_rows: float
     explanation: Explanation
 
-
-def plan_query(spark: SparkSession, query: Query, sources: Mapping[str, Source]) -> Plan:
-    statement.require_query(spark, query.sql)
-    stand_ins = {}
-    for name, source in sources.items():
-        rdd_id, frame = leaves.stand_in(spark, source)
-        frame.createOrReplaceTempView(f"`{name.replace('`', '``')}`")
-        stand_ins[rdd_id] = source
-    plan = plan_frame(spark.sql(query.sql, args=dict(query.parameters)), stand_ins)
-    _require_late(query.require_late, sources, plan.explanation)
-    return plan
+    @property
+    def fields(self) -> tuple[pa.Field, ...]:
+        return tuple(output.field for output in self.outputs)
 
 
-def plan_frame(frame: DataFrame, stand_ins: Mapping[int, Source]) -> Plan:
-    check_names(frame.columns)
-    rewritten = rewrite(frame, stand_ins, partial(build_scan, frame.sparkSession))
+def plan_frame(
+    frame: DataFrame,
+    stand_ins: Mapping[int, Source],
+    require_late: Sequence[str] = (),
+    rows_of: Source | None = None,
+) -> Plan:
+    require_distinct(frame.columns)
+    rewritten = rewrite(frame, stand_ins, partial(build_scan, frame.sparkSession), rows_of)
     sources = {source.name: source for source in stand_ins.values()}
     outputs = []
     widths: dict[str, float] = {}
@@ -67,6 +64,13 @@ def plan_frame(frame: DataFrame, stand_ins: Mapping[int, Source]) -> Plan:
             widths[address] = widths.get(address, 0.0) + origin.width
         outputs.append(Output(_result_field(column, spark_field.dataType), column.carried, tuple(lookups)))
     facts = physical.inspect(rewritten.light)
+    warnings = [
+        f"{part} can give another result when the run is retried or cleared."
+        for part in statement.unrepeatable_parts(frame)
+    ]
+    warnings += [why_not_vectorised(frame.sparkSession, schema) for schema in facts.row_by_row]
+    explanation = _explain(rewritten, facts, warnings)
+    _require_late(require_late, sources, explanation)
     return Plan(
         rewritten.light,
         tuple(outputs),
@@ -74,20 +78,17 @@ def plan_frame(frame: DataFrame, stand_ins: Mapping[int, Source]) -> Plan:
         rewritten.is_ordered,
         facts.has_shuffle,
         holds_heavy_values=any(_heavy_values(need) for need in rewritten.needs),
-        most_rows=math.prod(max(need.source.rows, 1) for need in rewritten.needs),
-        explanation=_explain(rewritten, facts, statement.unrepeatable_parts(frame)),
+        most_rows=math.inf
+        if facts.has_other_inputs
+        else math.prod(max(need.source.rows, 1) for need in rewritten.needs),
+        explanation=explanation,
     )
 
 
 def _result_field(column: ResultColumn, data_type: DataType) -> pa.Field:
     """A column that is passed through keeps its source's field. A computed one may always be null."""
-    if isinstance(data_type, ArrayType | MapType | StructType):
-        data_type = data_type.toNullable()
-    try:
-        computed = spark_type(to_arrow_type(data_type, timezone="UTC"))
-    except TypeError:
-        computed = None
-    if computed is None or _has_variant(data_type):
+    computed = _arrow_type(data_type)
+    if computed is None:
         raise JobError(f"Lance has no type for column {column.name!r} ({data_type.simpleString()}). CAST it.")
     fields = [origin.field for origin in column.origins]
     if not fields:
@@ -104,15 +105,23 @@ def _result_field(column: ResultColumn, data_type: DataType) -> pa.Field:
     return pa.field(column.name, computed, nullable)
 
 
-def _has_variant(data_type: DataType) -> bool:
-    """Arrow would show one as a struct of two binaries."""
+def _arrow_type(data_type: DataType) -> pa.DataType | None:
+    """With every part nullable. None for a type that only Spark has, such as VARIANT."""
+    if isinstance(data_type, ArrayType):
+        item = _arrow_type(data_type.elementType)
+        return None if item is None else pa.list_(pa.field("element", item))
+    if isinstance(data_type, MapType):
+        key, item = _arrow_type(data_type.keyType), _arrow_type(data_type.valueType)
+        return None if key is None or item is None else pa.map_(key, item)
     if isinstance(data_type, StructType):
-        return any(_has_variant(field.dataType) for field in data_type)
-    if isinstance(data_type, ArrayType | MapType):
-        return _has_variant(
-            data_type.elementType if isinstance(data_type, ArrayType) else data_type.valueType
-        )
-    return data_type.typeName() == "variant"
+        members = [(field.name, _arrow_type(field.dataType)) for field in data_type]
+        return None if any(kind is None for _, kind in members) else pa.struct(members)
+    if isinstance(data_type, TimestampType):
+        return pa.timestamp("us", "UTC")
+    try:
+        return None if data_type.typeName() == "variant" else spark_type(to_arrow_type(data_type))
+    except TypeError:
+        return None
 
 
 def _is_narrower(kind: pa.DataType, other: pa.DataType) -> bool:
@@ -129,7 +138,7 @@ def _heavy_values(need: Need) -> list[tuple[Column, int]]:
     ]
 
 
-def _explain(rewritten: Rewritten, facts: Physical, unrepeatable: list[str]) -> Explanation:
+def _explain(rewritten: Rewritten, facts: Physical, warnings: list[str]) -> Explanation:
     fetched = {o.label for c in rewritten.columns if c.addresses for o in c.origins if o.is_heavy}
     held = [pair for need in rewritten.needs for pair in _heavy_values(need)]
     shuffled = {column.label: facts.moved[key] for column, key in held if key in facts.moved}
@@ -146,9 +155,6 @@ def _explain(rewritten: Rewritten, facts: Physical, unrepeatable: list[str]) -> 
         ScanSummary(need.source.name, list(map(_describe, need.columns)), list(need.filters), need.limit)
         for need in rewritten.needs
     ]
-    warnings = [
-        f"{part} can give another result when the run is retried or cleared." for part in unrepeatable
-    ]
     return Explanation(
         sorted(fetched - set(shuffled)), not_late, sorted(shuffled), scans, facts.joins, warnings
     )
@@ -160,7 +166,7 @@ def _describe(wanted: ScanColumn) -> str:
     return wanted.column.name if wanted.form is Form.VALUE else f"{wanted.form.value}({wanted.column.name})"
 
 
-def _require_late(names: tuple[str, ...], sources: Mapping[str, Source], explanation: Explanation) -> None:
+def _require_late(names: Sequence[str], sources: Mapping[str, Source], explanation: Explanation) -> None:
     for name in names:
         named = [column for source in sources.values() for column in source.named(name)]
         if not named:

@@ -2,16 +2,20 @@
 
 import math
 
-from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql.pandas.types import from_arrow_schema
+from pyspark.sql import Column as SparkColumn
+from pyspark.sql import DataFrame, SparkSession, functions
+from pyspark.sql.pandas.types import from_arrow_schema, from_arrow_type
 
+from lance_late_fetch.catalyst import leaves
 from lance_late_fetch.catalyst.bind import Need
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.location import secrets_in
 from lance_late_fetch.spark.sizing import cores, largest_row, task_count
 from lance_late_fetch.spark.workers import ScanTask
-from lance_late_fetch.storage.arrow_types import spark_type
+from lance_late_fetch.storage.arrow_types import is_nanosecond, spark_type, survives_spark
+from lance_late_fetch.storage.fetch import ADDRESS
 from lance_late_fetch.storage.scan import Form, Scan, ScanColumn
+from lance_late_fetch.storage.source import Column, Source
 
 _ROW_OVERHEAD_BYTES = 16
 _DERIVED_BYTES = 32
@@ -59,3 +63,31 @@ def _require_readable(wanted: ScanColumn) -> None:
             f"The query computes on {column.label}, but Spark has no type for {column.field.type}. "
             "Such a column can be passed through, and tested for null."
         )
+
+
+def runnable_stand_in(
+    spark: SparkSession, source: Source, with_address: bool = False
+) -> tuple[int, DataFrame]:
+    """A stand-in on which actions work too. They read every column, since nothing plans for them."""
+    read: list[ScanColumn] = []
+
+    def scanned(form: Form, column: Column | None) -> SparkColumn:
+        read.append(ScanColumn(form, column))
+        return functions.col(f"c{len(read) - 1}")
+
+    def shown(column: Column) -> SparkColumn:
+        refusal = functions.raise_error(f"Spark cannot hold {column.label} ({column.field.type}) exactly")
+        if is_nanosecond(column.field.type):
+            return functions.when(scanned(Form.NANOS, column) > 0, refusal).otherwise(
+                scanned(Form.MICROS, column)
+            )
+        if "`" in column.name or not survives_spark(column.field):
+            return refusal.cast(
+                from_arrow_type(ScanColumn(Form.VALUE, column).type, prefer_timestamp_ntz=True)
+            )
+        return scanned(Form.VALUE, column)
+
+    columns = [shown(column).alias(name) for name, column in source.columns.items()]
+    columns += [scanned(Form.ADDRESS, None).alias(ADDRESS)] if with_address else []
+    scan = leaves.opaque(*build_scan(spark, Need(source, tuple(read), (), None, ())))
+    return leaves.marked(scan.select(*columns))

@@ -1,6 +1,8 @@
 """Brings the light rows to the tasks that fetch and write them."""
 
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from pyspark.sql import DataFrame, functions
@@ -8,34 +10,40 @@ from pyspark.sql import DataFrame, functions
 from lance_late_fetch.catalyst import physical
 from lance_late_fetch.spark.plan import Plan
 from lance_late_fetch.spark.sizing import cores, is_tiny, task_count
-from lance_late_fetch.spark.workers import WriteTask, answers
-from lance_late_fetch.storage.write import Staged
 
 _POSITION = "position"
 _LIGHT_ROW_BYTES = 64
 _ROWS_PER_FRAGMENT = 1_000_000
+_FEWEST_TRANSFORMED_ROWS = 64
 _CACHE_BATCH_ROWS = "spark.sql.inMemoryColumnarStorage.batchSize"
 
 
 @dataclass(frozen=True)
-class Written:
-    staged: list[Staged]
-    #: The rows that the query produced, counted apart from those written.
-    rows: int
+class Placed:
+    #: In the tasks that will fetch them, in the order in which they are written.
+    rows: DataFrame
+    #: The same rows, at no cost of a shuffle.
+    unplaced: DataFrame
+    #: Known unless the rows are written as the query produces them.
+    count: int | None = None
 
 
-def fetch_and_write(plan: Plan, task: WriteTask) -> Written:
+@contextmanager
+def placed(plan: Plan, *, is_transformed: bool = False) -> Iterator[Placed]:
     light, spark = plan.light, plan.light.sparkSession
     # Rows that no shuffle has moved are still in address order, and computed values may be heavy.
-    if not plan.fetched_widths or (plan.holds_heavy_values and not plan.has_shuffle):
-        return _write_uncounted(light, task)
+    if (plan.holds_heavy_values and not plan.has_shuffle) or not (plan.fetched_widths or is_transformed):
+        yield Placed(light, light)
+        return
 
     keys = sorted(plan.fetched_widths, key=plan.fetched_widths.__getitem__, reverse=True)
-    if plan.is_ordered:
+    if plan.is_ordered or not keys:
         light, keys = light.withColumn(_POSITION, functions.monotonically_increasing_id()), [_POSITION]
     row_bytes = _LIGHT_ROW_BYTES + sum(plan.fetched_widths.values())
-    if is_tiny(plan.most_rows * row_bytes):  # sizing it would take longer than writing it
-        return _write_uncounted(light.coalesce(1).sortWithinPartitions(*keys), task)
+    if is_tiny(plan.most_rows * row_bytes) and not is_transformed:  # sizing takes longer than writing
+        yield Placed(light.coalesce(1).sortWithinPartitions(*keys), light)
+        return
+    batch_rows = spark.conf.get(_CACHE_BATCH_ROWS)
     if plan.holds_heavy_values:
         spark.conf.set(_CACHE_BATCH_ROWS, "32")
     # Counting, sampling for ranges and shuffling would each run the query's last stage again.
@@ -43,18 +51,15 @@ def fetch_and_write(plan: Plan, task: WriteTask) -> Written:
     try:
         spark.sparkContext.setJobDescription("Query the light columns")
         rows = physical.count(light)
-        tasks = task_count(rows * row_bytes, cores(spark), at_least=math.ceil(rows / _ROWS_PER_FRAGMENT) or 1)
-        # Equal ranges of addresses keep a fragment's hits together, and split one that has very many.
-        return Written(_write(light.repartitionByRange(tasks, *keys).sortWithinPartitions(*keys), task), rows)
+        # A model can take longer over a few rows than a copy takes over gigabytes.
+        busy = min(cores(spark), rows // _FEWEST_TRANSFORMED_ROWS) if is_transformed else 1
+        tasks = task_count(rows * row_bytes, cores(spark), max(1, busy, math.ceil(rows / _ROWS_PER_FRAGMENT)))
+        yield Placed(in_ranges(light, keys, tasks), light, rows)
     finally:
         light.unpersist()
+        spark.conf.set(_CACHE_BATCH_ROWS, str(batch_rows))
 
 
-def _write_uncounted(rows: DataFrame, task: WriteTask) -> Written:
-    staged = _write(rows, task)
-    return Written(staged, sum(part.rows_received for part in staged))
-
-
-def _write(rows: DataFrame, task: WriteTask) -> list[Staged]:
-    rows.sparkSession.sparkContext.setJobDescription("Fetch and write")
-    return answers(rows, task)
+def in_ranges(light: DataFrame, keys: Sequence[str], tasks: int) -> DataFrame:
+    """Equal ranges of addresses keep a fragment's hits together, and split one that has very many."""
+    return light.repartitionByRange(tasks, *keys).sortWithinPartitions(*keys)

@@ -1,7 +1,7 @@
 """The functions that run in Spark's Python workers. They get plain values, and open tables themselves."""
 
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +11,15 @@ from pyspark.sql import DataFrame
 
 from lance_late_fetch.errors import STORE_ERRORS, TransientError, brief
 from lance_late_fetch.location import redact
+from lance_late_fetch.storage.assemble import Assembler, Output
+from lance_late_fetch.storage.conform import conform_column
 from lance_late_fetch.storage.destination import Destination
+from lance_late_fetch.storage.merge import Merge
 from lance_late_fetch.storage.replaced_rows import Remover
 from lance_late_fetch.storage.scan import Scan
 from lance_late_fetch.storage.tables import open_latest
-from lance_late_fetch.storage.write import Assembler, Output, stage
+from lance_late_fetch.storage.transform import Rows, Transform
+from lance_late_fetch.storage.write import stage
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,52 @@ class WriteTask:
     outputs: tuple[Output, ...]
     destination: Destination
     secrets: tuple[str, ...]
+    transform: Callable[[Rows], Rows] | None = None
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         with _store_errors_without(self.secrets):
-            staged = stage(batches, Assembler(self.outputs), self.destination)
+            staged = stage(batches, Assembler(self.outputs), self.destination, self.transform)
         yield _answer(staged)
+
+
+@dataclass(frozen=True)
+class SampleTask:
+    outputs: tuple[Output, ...]
+    transform: Transform
+    secrets: tuple[str, ...]
+
+    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        with _store_errors_without(self.secrets):
+            shape = self.transform.shape(Assembler(self.outputs).assemble(batches))
+        yield _answer(shape)
+
+
+@dataclass(frozen=True)
+class FetchTask:
+    """Hands the fetched values to Spark, for people's own apps."""
+
+    outputs: tuple[Output, ...]
+    schema: pa.Schema
+    secrets: tuple[str, ...]
+
+    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        with _store_errors_without(self.secrets):
+            for rows in Assembler(self.outputs).assemble(batches):
+                arrays = [conform_column(rows.columns[field.name], field) for field in self.schema]
+                yield pa.record_batch(arrays, schema=self.schema)
+
+
+@dataclass(frozen=True)
+class MergeTask:
+    merge: Merge
+    groups: list[list[int]]
+    secrets: tuple[str, ...]
+
+    def __call__(self, task_numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        with _store_errors_without(self.secrets):
+            groups = [self.groups[number] for batch in task_numbers for number in batch[0].to_pylist()]
+            merged = [each for group in groups for each in self.merge.into(group)]
+        yield _answer(merged)
 
 
 @dataclass(frozen=True)
@@ -61,7 +106,9 @@ class RemovalTask:
         yield _answer(remover.planned)
 
 
-def answers(rows: DataFrame, task: WriteTask | RemovalTask) -> list[Any]:
+def answers(
+    rows: DataFrame, task: Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
+) -> list[Any]:
     """Spark returns one answer per task, in order, however often it ran the task."""
     return [
         pickle.loads(row[0])

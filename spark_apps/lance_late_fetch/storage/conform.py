@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.storage.arrow_types import is_blob_type, is_extension, is_list
+from lance_late_fetch.storage.arrow_types import is_blob_type, is_extension, is_list, walk
 
 
 def conform_column(array: pa.Array, field: pa.Field) -> pa.Array:
@@ -78,7 +78,7 @@ def _conform_items(array: pa.Array, kind: pa.DataType) -> pa.Array:
     bounds = array.offsets.to_numpy()
     items = array.values.slice(bounds[0], bounds[-1] - bounds[0])
     if not len(items):  # Lance refuses an empty slice of strings
-        items = pa.nulls(0, items.type)
+        items = pa.array([], items.type)
     offsets = pa.array(np.subtract(bounds, bounds[0]))
     if types.is_map(kind):
         keys, values = conform(items.field(0), kind.key_type), conform(items.field(1), kind.item_type)
@@ -97,3 +97,15 @@ def _as_fixed_size(array: pa.Array, kind: pa.DataType) -> pa.Array:
         present = np.repeat(array.is_valid().to_numpy(zero_copy_only=False), size)
         items = items.take(pa.array(np.cumsum(present) - 1, mask=~present))
     return pa.FixedSizeListArray.from_arrays(items, type=kind, mask=_nulls(array))
+
+
+def same_values(one: pa.Array, other: pa.Array) -> bool:
+    """Whatever their types, and with NaN equal to NaN."""
+    if one.equals(other):
+        return True
+    try:
+        one = conform(one, other.type)
+    except (pa.ArrowException, KeyError):
+        return False
+    has_floats = any(types.is_floating(field.type) for field in walk(pa.field("", other.type)))
+    return one.equals(other) or (has_floats and repr(one.to_pylist()) == repr(other.to_pylist()))

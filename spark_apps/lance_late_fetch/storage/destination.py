@@ -83,11 +83,8 @@ def _match(result: Sequence[pa.Field], target: Target, location: Location) -> De
             new.append(field)
         elif name in filled_by:
             raise JobError(f"Result columns {filled_by[name]!r} and {field.name!r} both match {name!r}.")
-        elif not fits(field.type, kind := stored[stored_names.index(name)].type):
-            raise JobError(
-                f"Column {field.name!r} is {field.type} in the result but {kind} in {location.uri}, "
-                "which could lose data. CAST it in the query, or write to another table."
-            )
+        else:
+            _require_fit(field, stored[stored_names.index(name)].type, location)
         filled_by[name or field.name] = field.name
 
     values = {}
@@ -131,6 +128,29 @@ def _match(result: Sequence[pa.Field], target: Target, location: Location) -> De
     )
 
 
+def prepare_columns(fields: Sequence[pa.Field], location: Location) -> list[str]:
+    """Makes sure that the table can take these columns, and returns its names for them."""
+    check_names([field.name for field in fields])
+    require_atomic_commits(location)
+    names = tables.open_latest(location).schema.names
+    add_columns(
+        location, [_portable(f.with_nullable(True)) for f in fields if find_name(f.name, names) is None]
+    )
+    schema = tables.open_latest(location).schema
+    stored = [schema.field(find_name(field.name, schema.names)) for field in fields]
+    for field, existing in zip(fields, stored, strict=True):
+        _require_fit(field, existing.type, location)
+    return [field.name for field in stored]
+
+
+def _require_fit(field: pa.Field, kind: pa.DataType, location: Location) -> None:
+    if not fits(field.type, kind):
+        raise JobError(
+            f"Column {field.name!r} is {field.type} in the result but {kind} in {location.uri}, "
+            "which could lose data. Cast it, or write to another table."
+        )
+
+
 def add_columns(location: Location, fields: Sequence[pa.Field]) -> None:
     """Adds null columns, unless another run has added them meanwhile."""
     for _ in rounds(f"add columns to {location.uri}"):
@@ -147,10 +167,15 @@ def add_columns(location: Location, fields: Sequence[pa.Field]) -> None:
                 ) from None
 
 
-def check_names(names: Sequence[str]) -> None:
+def require_distinct(names: Sequence[str]) -> None:
     for index, name in enumerate(names):
         if name in names[:index]:
             raise JobError(f"The result has two columns named {name!r}. Rename one with AS, or drop it.")
+
+
+def check_names(names: Sequence[str]) -> None:
+    require_distinct(names)
+    for name in names:
         if not name or "." in name or "`" in name or name in _RESERVED:
             raise JobError(f"Lance cannot store a column named {name!r}. Rename it with AS.")
 

@@ -4,17 +4,20 @@ They are kept out of the manifest, which every reader loads, and out of the fold
 An attempt stores its receipt before it commits, and again afterwards with the version.
 """
 
+import base64
 import json
 import re
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 import lance
+import numpy as np
 from lance.file import LanceFileSession
 
 from lance_late_fetch.errors import STORE_ERRORS
@@ -29,6 +32,10 @@ ATTEMPT_PROPERTY = "airflow_lance.attempt"
 
 _RECEIPTS = f"{FOLDER}/receipts"
 _NAME = re.compile(rf"{_RECEIPTS}/(\d{{8}}T\d{{12}})-(\w+)-(\w+)-(\w+)\.json")
+
+
+#: Fragment id → its rows that a column backfill writes, as a compressed bitmap.
+Footprint = dict[str, str]
 
 
 class Outcome(Enum):
@@ -64,6 +71,16 @@ class Entry:
     after_version: int
     #: One of the staged files. It shows the commit when the version is gone.
     witness: str | None
+    footprint: Footprint = field(default_factory=dict)
+
+    def overlaps(self, other: "Entry") -> bool:
+        mine, theirs = self.receipt, other.receipt
+        if mine.columns or theirs.columns:
+            shared = self.footprint.keys() & other.footprint.keys()
+            return not set(mine.columns).isdisjoint(theirs.columns) and any(
+                _bits(self.footprint[fragment]) & _bits(other.footprint[fragment]) for fragment in shared
+            )
+        return all(theirs.partition.get(column, value) == value for column, value in mine.partition.items())
 
     def settle(self, head: lance.LanceDataset | None) -> tuple[Outcome, Receipt]:
         """Whether this attempt had committed as of `head`, and the receipt with its version if so."""
@@ -109,7 +126,7 @@ class Ledger:
 
     def store(self, entry: Entry) -> None:
         data = {**entry.receipt.to_json(), "after_version": entry.after_version, "witness": entry.witness}
-        self.put(Name.of(entry.receipt).path, {"format": 1, **data})
+        self.put(Name.of(entry.receipt).path, {"format": 1, **data, "footprint": entry.footprint})
 
     def withdraw(self, entry: Entry) -> None:
         self.files.delete_file(Name.of(entry.receipt).path)
@@ -119,7 +136,10 @@ class Ledger:
         matches = map(_NAME.fullmatch, sorted(self.files.list(_RECEIPTS)))
         paths = [match[0] for match in matches if match and wanted(Name(*match.groups()))]
         found = filter(None, read_each(self.location, self.get, paths))
-        return [Entry(Receipt.from_json(data), data["after_version"], data["witness"]) for data in found]
+        return [
+            Entry(Receipt.from_json(data), data["after_version"], data["witness"], data.get("footprint", {}))
+            for data in found
+        ]
 
     def settled(self, wanted: Callable[[Name], bool] = lambda _: True) -> list[tuple[Outcome, Receipt]]:
         entries = self.entries(wanted)
@@ -157,6 +177,16 @@ class Ledger:
                     if last:
                         raise
         return None
+
+
+def bitmap(offsets: np.ndarray) -> str:
+    rows = np.zeros(offsets.max(initial=0) + 1, bool)
+    rows[offsets] = True
+    return base64.b64encode(zlib.compress(np.packbits(rows, bitorder="little").tobytes())).decode()
+
+
+def _bits(text: str) -> int:
+    return int.from_bytes(zlib.decompress(base64.b64decode(text)), "little")
 
 
 def live_files(dataset: lance.LanceDataset) -> set[str]:

@@ -54,6 +54,14 @@ class ScanColumn:
     column: Column | None = None
 
     @property
+    def is_read_by_address(self) -> bool:
+        """Lance's scanner bounds no bytes, and merges the dictionaries of fragments even if they overflow."""
+        column = self.column
+        return column is not None and (
+            column.is_heavy or self.form in _DIGESTS or pa.types.is_dictionary(column.field.type)
+        )
+
+    @property
     def type(self) -> pa.DataType:
         """A column that Spark has no type for shows as binary. Reading it is refused."""
         if self.column is None or self.form in _FORM_TYPES:
@@ -79,9 +87,7 @@ class Scan:
         return pa.schema([(f"c{index}", column.type) for index, column in enumerate(self.columns)])
 
     def read(self, task: int) -> Iterator[pa.RecordBatch]:
-        heavy = {
-            c.column.name for c in self.columns if c.column and (c.column.is_heavy or c.form in _DIGESTS)
-        }
+        heavy = {c.column.name for c in self.columns if c.column and c.is_read_by_address}
         light = sorted({c.column.name for c in self.columns if c.column} - heavy)
         readers = [self.table.reader(name, self._digests(name)) for name in sorted(heavy)]
         left = self.limit

@@ -101,6 +101,14 @@ class Source:
         """The columns that `html` or `crawl.html` means."""
         return [c for c in self.columns.values() if name.lower() in (c.label.lower(), c.name.lower())]
 
+    def key_at(self, address: int) -> str:
+        """The first light column of a row, by which people can find it."""
+        for name, column in self.columns.items():
+            if not column.by_address and "`" not in name:
+                _, (taken,) = next(fetch_batches([(self.table.reader(name), np.array([address]))]))
+                return f"{name}={taken[name][0].as_py()!r}"
+        return f"{ADDRESS}={address}"
+
     def _describe(self, survey: np.ndarray, field: pa.Field) -> Column:
         width = fixed_width(field.type)
         if width is not None or not len(survey) or "`" in field.name:

@@ -1,0 +1,60 @@
+"""Adds or refreshes columns of a table."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from airflow.sdk import Context
+
+from airflow_lance import templated
+from airflow_lance.attempts import attempt_for
+from airflow_lance.hooks import LanceHook
+from airflow_lance.operators.spark_job import LanceSparkJobOperator
+from lance_late_fetch.checks import Checks
+from lance_late_fetch.job import Backfill, Job, backfill_query
+
+
+class LanceAddColumnsOperator(LanceSparkJobOperator):
+    """Computes columns for some rows of a table, on Spark, without rewriting its other columns.
+
+    Takes the arguments of SparkSubmitOperator too, except `application`. Returns the receipt.
+
+    :param source: The output of a LanceSnapshotOperator. Its table is written too. (templated)
+    :param transform: A "module:function" or "module:Class" that returns one row for each in its Arrow batch.
+    :param where: A Spark SQL condition that chooses the rows. The default is all of them. (templated)
+    :param parameters: Values for the `:name` markers in `where`. (templated)
+    :param read_columns: The columns that the transform gets. The default is all of them.
+    :param checks: What must hold of the new columns before they are published. (templated)
+    """
+
+    template_fields: Sequence[str] = (
+        *("source", "where", "parameters", "checks"),
+        *LanceSparkJobOperator.template_fields,
+    )
+
+    def __init__(
+        self,
+        *,
+        source: Any,
+        transform: str,
+        where: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        read_columns: Sequence[str] = (),
+        checks: Checks | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        templated.require_pin_or_template(source, "The source")
+        self.source = source
+        self.transform = transform
+        self.where = where
+        self.parameters = parameters
+        self.read_columns = [read_columns] if isinstance(read_columns, str) else list(read_columns)
+        self.checks = checks
+
+    def execute(self, context: Context) -> dict[str, Any]:  # type: ignore[override]
+        with templated.failing_at_once():
+            pin = templated.pin(self.source, "the source")
+            query = backfill_query(pin, self.where, self.read_columns, self.transform, self.parameters or {})
+            target = Backfill(pin.uri, self.checks and self.checks.rendered())
+            job = Job(query, target, attempt_for(context, self.retries, query, target))
+            return self.publish_once(context, job, LanceHook(pin.conn_id).location(pin.uri)).to_json()

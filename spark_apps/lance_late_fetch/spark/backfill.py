@@ -1,0 +1,135 @@
+"""A run that adds or refreshes columns of its source, without rewriting the others.
+
+The transform's values are staged once, beside their rows' addresses. They are then merged into each
+fragment's column, again if another writer changes that fragment before the commit.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import lance
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import SparkSession
+
+from lance_late_fetch.errors import JobError, TransientError
+from lance_late_fetch.job import Target
+from lance_late_fetch.receipt import Receipt
+from lance_late_fetch.snapshot import Pin
+from lance_late_fetch.spark.failures import diagnosed
+from lance_late_fetch.spark.sizing import cores
+from lance_late_fetch.spark.staging import Work, staging, with_known_types
+from lance_late_fetch.spark.workers import MergeTask, answers
+from lance_late_fetch.storage import tables
+from lance_late_fetch.storage.commit import commit
+from lance_late_fetch.storage.destination import prepare_columns, prepare_destination
+from lance_late_fetch.storage.ledger import Footprint
+from lance_late_fetch.storage.merge import PINNED_ADDRESS, Merge, Merged, moved_from, state_of
+from lance_late_fetch.storage.publish import require_rows
+from lance_late_fetch.storage.scratch import scratch_location, staged_table
+from lance_late_fetch.storage.source import Table
+from lance_late_fetch.storage.transform import with_addresses
+from lance_late_fetch.storage.write import layout_of
+
+
+def backfill_columns(work: Work) -> Receipt:
+    (source,) = work.inputs.stand_ins.values()
+    with scratch_location(work.target, work.attempt.id) as scratch, staging(work) as stage:
+        assert stage.transform is not None
+        shape = stage.shape()
+        made = with_known_types(shape, tables.open_latest(work.target).schema, stage.transform.name)
+        made = tuple(field for field in made if field.name not in shape.handed_on)
+        if shape.reordered:
+            raise JobError(
+                f"Transform {stage.transform.name} reorders the rows. Return them in the order given."
+            )
+        if not made:
+            raise JobError(f"Transform {stage.transform.name} adds or changes no column.")
+        stored = prepare_columns(made, work.target)
+        renamed = [field.with_name(name) for field, name in zip(made, stored, strict=True)]
+        destination = prepare_destination(
+            [*renamed, pa.field(PINNED_ADDRESS, pa.int64())], Target(scratch.uri, {}), scratch
+        )
+        names = [*stored, PINNED_ADDRESS]
+        stage.write(destination, partial(with_addresses, stage.transform, made, shape.handed_on, names))
+        values = staged_table(scratch, destination, stage.staged)
+        require_rows(sum(task.rows_produced for task in stage.staged), values.open().count_rows())
+        if work.checks:
+            stage.check(work.checks, values)
+        merge = Merge(
+            source.table,
+            source.table,
+            values,
+            tuple(stored),
+            tuple(column.name for field in stage.plan.fields for column in source.named(field.name)),
+            None,
+        )
+        change = _Columns(work.inputs.frame.sparkSession, merge, work.secrets)
+        size = sum(merged.new_bytes for merged in change.merged.values())
+        return commit(work.target, stage.receipt(columns=stored, written_bytes=size), change)
+
+
+@dataclass
+class _Columns:
+    spark: SparkSession
+    merge: Merge
+    secrets: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        self.merged: dict[int, Merged] = {}
+        touched = set()
+        for batch in self.merge.values.open().to_batches([PINNED_ADDRESS]):
+            touched.update(pc.shift_right(batch[0], 32).unique().to_pylist())
+        head = tables.open_latest(self.merge.pinned.location)
+        self._layout = self._layout_at(head)
+        self._merge_at(head, sorted(touched))
+
+    @property
+    def files(self) -> list[str]:
+        return [path for merged in self.merged.values() for path in merged.new_files]
+
+    @property
+    def footprint(self) -> Footprint:
+        return {str(fragment_id): merged.footprint for fragment_id, merged in self.merged.items()}
+
+    def plan(self, head: lance.LanceDataset | None) -> lance.LanceOperation.Update | None:
+        if head is None or self._layout_at(head) != self._layout:
+            raise TransientError(
+                f"The columns of {self.merge.pinned.pin.uri} changed while this run was writing."
+            )
+        if stale := [
+            i for i, merged in self.merged.items() if merged.state != state_of(head.get_fragment(i))
+        ]:
+            self._merge_at(head, stale)
+            return None
+        live = [merged for merged in self.merged.values() if merged.updated is not None]
+        return lance.LanceOperation.Update(
+            updated_fragments=[merged.updated for merged in live if merged.updated],
+            fields_modified=sorted({field for merged in live for field in merged.modified_fields}),
+            update_mode="rewrite_columns",
+            updated_fragment_offsets={merged.fragment_id: merged.offsets for merged in live},
+        )
+
+    def _layout_at(self, head: lance.LanceDataset) -> object:
+        return {
+            i: what for i, what in layout_of(head.lance_schema).items() if what[0][0] in self.merge.columns
+        }
+
+    def _merge_at(self, head: lance.LanceDataset, fragment_ids: list[int]) -> None:
+        if not fragment_ids:
+            return
+        pinned = self.merge.pinned
+        merge = replace(
+            self.merge,
+            head=Table(Pin(pinned.pin.uri, head.version, commit_id=tables.commit_id(head)), pinned.location),
+            # Opened anew, so that a table recreated under this URI is noticed.
+            moved_from=moved_from(tables.open_pinned(pinned.pin, pinned.location), head),
+        )
+        tasks = min(cores(self.spark), len(fragment_ids))
+        groups = [group.tolist() for group in np.array_split(sorted(fragment_ids), tasks)]
+        self.spark.sparkContext.setJobDescription("Merge the columns into their fragments")
+        with diagnosed():
+            parts = answers(self.spark.range(0, tasks, 1, tasks), MergeTask(merge, groups, self.secrets))
+        for part in parts:
+            self.merged |= {merged.fragment_id: merged for merged in part}

@@ -1,0 +1,93 @@
+"""Jobs and transforms as users write them. Spark's workers import this module."""
+
+import os
+import uuid
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+def dedupe(t, ds):
+    from pyspark.sql import functions
+
+    day = t.where(t.ds == ds)
+    seen = day.count()
+    return (
+        day.withColumn("h", functions.md5("html"))
+        .dropDuplicates(["h"])
+        .drop("h")
+        .withColumn("seen", functions.lit(seen))
+    )
+
+
+def cached_sample(t):
+    from pyspark.sql import functions
+
+    sample = t.withColumn("tag", functions.udf(lambda: uuid.uuid4().hex).asNondeterministic()()).cache()
+    return sample.withColumn("seen", functions.lit(min(row.tag for row in sample.collect())))
+
+
+def with_labels(t, labels):
+    return t.join(labels, "id").orderBy("id")
+
+
+def forgets_to_return(t):
+    t.count()
+
+
+def broken_job(t):
+    return t.select("nope")
+
+
+def words(batch):
+    """Drops the odd ids, doubles the rest, and swaps a column."""
+    even = batch.filter(pc.equal(pc.bit_wise_and(batch["id"], 1), 0))
+    even = even.drop_columns("html").append_column("size", pc.utf8_length(even["html"]))
+    return pa.Table.from_batches([even, even])
+
+
+def size(batch):
+    return batch.append_column("size", pc.utf8_length(batch["html"]).cast(pa.int64()))
+
+
+def negated_size(batch):
+    return {"size": pc.negate(pc.utf8_length(batch["html"])).cast(pa.int64())}
+
+
+def fails_on_17(batch):
+    return batch.append_column("n", pa.array([1 / (n - 17) for n in batch["id"].to_pylist()]))
+
+
+def all_null(batch):
+    return {"id": batch["id"], "n": [None] * batch.num_rows}
+
+
+def declared(batch):
+    return {"id": batch["id"].to_pylist(), "v": [[0.5, n] for n in batch["id"].to_pylist()]}
+
+
+declared.output_schema = pa.schema([("id", pa.int8()), ("v", pa.list_(pa.float32(), 2))])
+
+
+def drops_rows(batch):
+    return {"size": size(batch)["size"][1:]}
+
+
+class Model:
+    def __init__(self):
+        self.name = f"{os.getpid()} {uuid.uuid4().hex}"
+
+    def __call__(self, batch):
+        return batch.append_column("model", pa.repeat(self.name, batch.num_rows))
+
+
+def round_trip(batch):
+    return pa.Table.from_pylist([row | {"size": len(row["html"])} for row in batch.to_pylist()])
+
+
+def reverses(batch):
+    return size(batch).take(list(reversed(range(batch.num_rows))))
+
+
+def shouts(batch):
+    return {"html": pc.utf8_upper(batch["html"])}
