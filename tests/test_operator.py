@@ -212,3 +212,25 @@ def test_durable_reconnects_on_a_retry_but_not_after_a_clear(job, spark_submit, 
             job(conn_id=yarn, yarn_track_via_rm_api=True).execute(context(try_number, max_tries, store))
         counts.append(len(submissions.read_text()))
     assert counts == [1, 1, 2]
+
+
+def test_each_table_has_its_own_connection_and_templates_hold_no_secret(monkeypatch, proxy, tmp_path):
+    source, target = (f"{s3.new_bucket(proxy.upstream)}/t" for _ in range(2))
+    crawl(source, storage_options=s3.storage_options(proxy.upstream))
+    reader, writer = (
+        connect(monkeypatch, **lake_connection(proxy.endpoint) | {"login": who})
+        for who in ("reader", "writer")
+    )
+    task = late_fetch(
+        pin(source, lance_conn_id=reader),
+        target,
+        target_conn_id=writer,
+        conn_id=connect(monkeypatch, conn_type="spark", host="local[1]"),
+        conf={"spark.padding": "x" * 5000},  # Airflow masks nothing in a field that it has to truncate
+    )
+    assert task.execute(context())["rows"] == 10
+    used = {(r.headers["authorization"].partition("=")[2][:6], source[5:-2] in r.path) for r in proxy.seen}
+    assert used == {("reader", True), ("writer", False)}
+    rendered = repr([getattr(task, name) for name in task.template_fields])
+    assert "dummy" not in rendered
+    assert handover.SECRETS_VARIABLE not in rendered
