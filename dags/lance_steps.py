@@ -31,7 +31,7 @@ def to_text(pages: pa.RecordBatch) -> pa.RecordBatch:
 
 
 class Embed:
-    """Sentence embeddings of each page's start. Workers need onnxruntime, tokenizers and huggingface_hub."""
+    """Sentence embeddings of each page's start. Workers need onnxruntime, tokenizers 1 and huggingface_hub."""
 
     MODEL, DIMENSIONS = "Xenova/all-MiniLM-L6-v2", 384
     output_schema = pa.schema([("embedding", pa.list_(pa.float32(), DIMENSIONS))])
@@ -39,11 +39,11 @@ class Embed:
     def __init__(self) -> None:
         import onnxruntime
         from huggingface_hub import hf_hub_download
-        from tokenizers import Tokenizer
+        from tokenizers import Tokenizer, Truncation
 
-        self._tokenizer = Tokenizer.from_file(hf_hub_download(self.MODEL, "tokenizer.json"))
-        self._tokenizer.enable_truncation(128)
-        self._tokenizer.no_padding()
+        tokenizer = Tokenizer.from_file(hf_hub_download(self.MODEL, "tokenizer.json"))
+        tokenizer.padding, tokenizer.truncation = None, Truncation(128)
+        self._tokenizer = tokenizer.compile()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # Spark runs one worker for each core
         self._model = onnxruntime.InferenceSession(hf_hub_download(self.MODEL, "onnx/model.onnx"), options)

@@ -6,7 +6,7 @@ RUN apt-get update \
 # All that a Spark worker needs. The provider ships its engine with each job.
 RUN pip install --no-cache-dir pyspark==4.3.0 pylance==15.0.0 pyarrow==27.0.0
 # For the embedding example.
-RUN pip install --no-cache-dir onnxruntime tokenizers huggingface-hub
+RUN pip install --no-cache-dir onnxruntime "tokenizers>=1" huggingface-hub
 ENV SPARK_HOME=/usr/local/lib/python3.11/site-packages/pyspark
 RUN useradd --create-home lance && install -d -o lance /shared
 USER lance

@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import shutil
 import sys
@@ -49,6 +50,7 @@ def spark(tmp_path_factory, spark_defaults):
     session = start_session(conf)
     yield session
     session.stop()
+    logging.getLogger("py4j").setLevel(logging.WARNING)  # it would log to pytest's closed stream at exit
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import yaml
 
 from tests import s3
 from tests.manual import PAGES, ROOT, examples
-from tests.services import airflow_environment
+from tests.services import airflow_environment, free_port, get_json, running, wait_for
 from tests.tasks import crawl
 
 
@@ -55,15 +55,19 @@ def test_compose_stack_is_pinned_and_on_loopback():
 
 
 def test_compose_stack_is_seeded_with_three_days(tmp_path):
-    server, endpoint = s3.start_moto()
-    compose = yaml.safe_load((ROOT / "docker-compose.yaml").read_text())
+    port = free_port()
+    endpoint, compose = f"http://127.0.0.1:{port}", yaml.safe_load((ROOT / "docker-compose.yaml").read_text())
     connection = compose["x-airflow"]["environment"]["AIRFLOW_CONN_LAKE"].replace("http://s3:9000", endpoint)
     environment = airflow_environment(
         tmp_path, AIRFLOW_CONN_LAKE=connection, LANCE_EXAMPLE_BLOCKLIST=str(tmp_path / "b.parquet")
     )
-    try:
+    # A process of its own, since all moto servers in one process share their buckets.
+    with running(
+        [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)],
+        tmp_path / "s3.log",
+        environment,
+    ):
+        wait_for(lambda: get_json(f"{endpoint}/moto-api/data.json") is not None, "the S3 server")
         subprocess.run([sys.executable, ROOT / "docker" / "seed.py"], env=environment, check=True)
         table = lance.dataset("s3://lake/crawl.lance", storage_options=s3.storage_options(endpoint))
         assert len(table.to_table(["ds"])["ds"].unique()) == 3
-    finally:
-        server.shutdown()

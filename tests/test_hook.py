@@ -80,9 +80,10 @@ def test_connection_test(monkeypatch, proxy):
 
 def test_airflow_discovers_the_provider_and_its_form():
     from airflow.providers_manager import ProvidersManager
+    from airflow.sdk import Connection
 
     manager = ProvidersManager()
     assert "airflow-provider-lance" in manager.providers
-    assert manager.hooks["lance"].hook_class_name == "airflow_lance.hooks.LanceHook"
+    assert Connection(conn_id="lake", conn_type="lance").get_hook().lance_conn_id == "lake"
     assert "extra__lance__session_token" in manager.connection_form_widgets
     assert manager.field_behaviours["lance"]["relabeling"]["login"] == "Access key ID"
