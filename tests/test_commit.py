@@ -249,7 +249,9 @@ def test_store_without_conditional_writes_is_refused(proxied, proxy):
     assert Ledger(proxied).files.list() == []
 
 
-def test_staged_file_that_is_gone_stops_the_commit(store):
+@pytest.mark.parametrize("per_listing", [1, 1000], ids=["listed", "asked for"])
+def test_staged_file_that_is_gone_stops_the_commit(store, monkeypatch, per_listing):
+    monkeypatch.setattr("lance_late_fetch.storage.commit._FILES_PER_LISTING", per_listing)
     published(store, "old", A)
     run = staged(store, "new", A)
     Ledger(store).files.delete_file(f"data/{run.files[1]}")

@@ -20,6 +20,7 @@ from lance_late_fetch.storage.parallel import read_each
 log = logging.getLogger(__name__)
 
 _STORE_ERRORS_TOLERATED = 3
+_FILES_PER_LISTING = 1000
 
 
 class Change(Protocol):
@@ -136,6 +137,10 @@ class _Committer:
 
     def _missing_files(self) -> list[str]:
         files = self._change.files
+        if len(files) > _FILES_PER_LISTING:
+            return sorted(
+                set(files) - {path.removeprefix("data/") for path in self._ledger.files.list("data")}
+            )
         found = read_each(self._location, lambda path: self._ledger.files.contains(f"data/{path}"), files)
         return [path for path, exists in zip(files, found, strict=True) if not exists]
 
