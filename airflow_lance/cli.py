@@ -16,14 +16,18 @@ from airflow_lance.cli_options import (
     json_option,
     pair_option,
     query_options,
+    report_option,
     spark_options,
 )
 from airflow_lance.local_run import SparkOptions, submit
+from airflow_lance.report.advice import advice
+from airflow_lance.report.contents import gather
+from airflow_lance.report.page import render
 from lance_late_fetch import __version__
 from lance_late_fetch.checks import Checks
-from lance_late_fetch.errors import LateFetchError, brief
+from lance_late_fetch.errors import STORE_ERRORS, LateFetchError, brief
 from lance_late_fetch.explanation import Explanation
-from lance_late_fetch.job import Attempt, Backfill, Job, Query, Target, partition_to_replace
+from lance_late_fetch.job import Attempt, Backfill, Job, Query, Target, way_to_write
 from lance_late_fetch.location import Location, clean_uri
 from lance_late_fetch.receipt import Receipt
 
@@ -49,10 +53,13 @@ def main() -> None:
 @click.option("--target", required=True, metavar="URI", help="The table to write.")
 @pair_option("--replace-partition", metavar="COLUMN=VALUE", help="Replace the rows that have this value.")
 @click.option("--overwrite", is_flag=True, help="Replace all rows.")
+@click.option("--incremental", is_flag=True, help="Add the result for the source that has --since.")
+@click.option("--series", help="Tells apart several jobs that add increments to one target.")
 @click.option("--allow-empty", is_flag=True, help="Let an empty result remove rows.")
 @click.option("--merge-schema", is_flag=True, help="Add the result's new columns to the target.")
 @check_options
 @spark_options
+@report_option
 @json_option
 def run(
     query: Query,
@@ -61,30 +68,69 @@ def run(
     target: str,
     replace_partition: dict[str, str],
     overwrite: bool,
+    incremental: bool,
+    series: str | None,
     allow_empty: bool,
     merge_schema: bool,
+    report: Path | None,
     as_json: bool,
 ) -> None:
     """Run a query and publish its result."""
-    if bool(replace_partition) == overwrite:
-        raise click.UsageError("Name exactly one way to write: --replace-partition or --overwrite.")
-    partition = partition_to_replace(replace_partition, overwrite)
-    _publish(query, Target(clean_uri(target), partition, allow_empty, merge_schema, checks), spark, as_json)
+    if (bool(replace_partition), overwrite, incremental).count(True) != 1:
+        raise click.UsageError(
+            "Name exactly one way to write: --replace-partition, --overwrite or --incremental."
+        )
+    partition, series = way_to_write(replace_partition, overwrite, incremental, series)
+    written = Target(clean_uri(target), partition, allow_empty, merge_schema, checks, series)
+    _publish(query, written, spark, report, as_json)
 
 
 @main.command()
 @backfill_options
 @check_options
 @spark_options
+@report_option
 @json_option
-def add_columns(query: Query, spark: SparkOptions, checks: Checks | None, as_json: bool) -> None:
+def add_columns(
+    query: Query, spark: SparkOptions, checks: Checks | None, report: Path | None, as_json: bool
+) -> None:
     """Add or refresh columns of the table at URI, without rewriting the others."""
-    _publish(query, Backfill(query.pins["source"].uri, checks), spark, as_json)
+    _publish(query, Backfill(query.pins["source"].uri, checks), spark, report, as_json)
 
 
-def _publish(query: Query, target: Target | Backfill, spark: SparkOptions, as_json: bool) -> None:
-    receipt = submit(Job(query, target, Attempt(run={"user": getpass.getuser()})), spark, _progress)
-    click.echo(json.dumps(receipt) if as_json else Receipt.from_json(receipt).summary())
+def _publish(
+    query: Query, target: Target | Backfill, spark: SparkOptions, report: Path | None, as_json: bool
+) -> None:
+    from lance_late_fetch.storage.series import next_increment
+
+    job, location = Job(query, target, Attempt(run={"user": getpass.getuser()})), Location(target.uri)
+    try:
+        if job.is_incremental:
+            ((name, pin),) = query.increments.items()
+            if (narrowed := next_increment(job, Location(pin.uri), location)) is None:
+                reason = f"{name} has no rows that {target.uri} lacks."
+                click.echo(json.dumps({"rows": 0, "skipped": reason}) if as_json else reason)
+                return
+            job = narrowed
+        receipt = Receipt.from_json(submit(job, spark, _progress))
+    except LateFetchError as error:
+        _report(job, location, error, report)
+        raise
+    _report(job, location, receipt, report)
+    click.echo(json.dumps(receipt.to_json()) if as_json else receipt.summary())
+
+
+def _report(job: Job, target: Location, outcome: Receipt | LateFetchError, file: Path | None) -> None:
+    """Nothing about a report changes how the run ends."""
+    try:
+        report = gather(job, target, outcome)
+        for line in advice(report):
+            _progress(f"Advice: {line}")
+        if file:
+            file.write_text(render(report), encoding="utf-8")
+    except STORE_ERRORS as error:
+        if file:
+            _progress(f"This run has no report: {brief(error)}")
 
 
 @main.command()

@@ -15,7 +15,7 @@ from lance_late_fetch.checks import Checks
 from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.job import Query, Value, backfill_query, is_parquet, parquet
 from lance_late_fetch.location import Location, clean_uri
-from lance_late_fetch.snapshot import Pin, parse_version
+from lance_late_fetch.snapshot import Pin, parse_since, parse_version
 
 _TYPES: dict[str, Callable[[str], Value]] = {
     "str": str,
@@ -45,6 +45,20 @@ def pair_option(*names: str, metavar: str, help: str, required: bool = False) ->
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def _in_a_folder(_: click.Context, __: click.Parameter, file: Path | None) -> Path | None:
+    if file and not file.parent.is_dir():
+        raise click.BadParameter(f"There is no folder {file.parent}.")
+    return file
+
+
+report_option = click.option(
+    "--report",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    callback=_in_a_folder,
+    help="Write the run's report to this HTML file.",
+)
 
 _param_option = pair_option(
     "--param", "params", metavar="NAME[:TYPE]=VALUE", help=f"A value for :NAME, as {', '.join(_TYPES)}."
@@ -86,15 +100,17 @@ def _checks(
     return None if checks == Checks() else checks
 
 
-def _pinned(uri: str, version: str | None) -> Pin:
+def _pinned(uri: str, version: str | None, since: str | None = None) -> Pin:
     from lance_late_fetch.storage.tables import pin_version
 
-    return pin_version(Location(clean_uri(uri)), version=None if version is None else parse_version(version))
+    pin = pin_version(Location(clean_uri(uri)), version=None if version is None else parse_version(version))
+    return pin if since is None else pin.starting(parse_since(since))
 
 
 def _query(
     sources: dict[str, str],
     pins: dict[str, str],
+    since: dict[str, str],
     sql: str | None,
     sql_file: Path | None,
     job: str | None,
@@ -105,13 +121,14 @@ def _query(
     if [sql, sql_file, job].count(None) != 2:
         raise click.UsageError("Give exactly one of --sql, --sql-file and --job.")
     tables = [name for name, uri in sources.items() if not is_parquet(uri)]
-    for name in pins:
+    for option, name in [*(("--pin", name) for name in pins), *(("--since", name) for name in since)]:
         if name.lower() not in map(str.lower, tables):
-            raise JobError(f"--pin names {name!r}, which is no source in Lance. {choices(name, tables)}")
+            raise JobError(f"{option} names {name!r}, which is no source in Lance. {choices(name, tables)}")
     versions = {name.lower(): version for name, version in pins.items()}
+    starts = {name.lower(): start for name, start in since.items()}
     return Query(
         {
-            n: _pinned(uri, versions.get(n.lower())) if n in tables else parquet(uri)
+            n: _pinned(uri, versions.get(n.lower()), starts.get(n.lower())) if n in tables else parquet(uri)
             for n, uri in sources.items()
         },
         _read(sql_file) if sql_file else sql,
@@ -166,6 +183,11 @@ query_options = _grouped(
     ),
     pair_option(
         "--pin", "pins", metavar="NAME=VERSION", help="A source's version. The default is its latest."
+    ),
+    pair_option(
+        "--since",
+        metavar="NAME=VERSION",
+        help="Read only the rows added after a version, or with NAME=target after the target's last increment.",
     ),
     click.option("--sql", help="The query."),
     click.option(

@@ -13,6 +13,10 @@ def get_provider_info() -> dict[str, Any]:
         "name": "Lance",
         "description": "Exactly-once Spark jobs over Lance tables, with heavy columns fetched late.",
         "operators": [{"integration-name": "Lance", "python-modules": ["airflow_lance.operators"]}],
+        "sensors": [{"integration-name": "Lance", "python-modules": ["airflow_lance.sensors"]}],
+        "triggers": [{"integration-name": "Lance", "python-modules": ["airflow_lance.triggers"]}],
+        "extra-links": ["airflow_lance.report.link.RunReportLink"],
+        "plugins": [{"name": "lance", "plugin-class": "airflow_lance.report.plugin.LancePlugin"}],
         "hooks": [{"integration-name": "Lance", "python-modules": ["airflow_lance.hooks"]}],
         "connection-types": [
             {

@@ -65,7 +65,23 @@ class LateFetchSubmitHook(SparkSubmitHook):
         return arguments
 
     def _process_spark_submit_log(self, itr: Iterator[Any]) -> None:
-        super()._process_spark_submit_log(self._submission.follow(itr, self.log.log))
+        lines = self._submission.follow(itr, self.log.log)
+        if self._holds_output_back:
+            # The base class must see some line, or it takes a job on Kubernetes for failed.
+            count = sum(1 for _ in lines)
+            lines = iter([f"Left out {count} lines of Spark's own output. verbose=True shows them."])
+        super()._process_spark_submit_log(lines)
+
+    @property
+    def _holds_output_back(self) -> bool:
+        """In cluster mode, that output is all there is: the job's id and its state."""
+        return not self._verbose and not self.driver_is_remote
+
+    def log_held_back_output(self) -> None:
+        """Folded, as Airflow's UI shows it."""
+        if self._holds_output_back and self._submission.output:
+            for line in ("::group::The end of Spark's own output", *self._submission.output, "::endgroup::"):
+                self.log.info("%s", line)
 
     def on_kill(self) -> None:
         is_running = self._submit_sp is not None and self.exit_code is None

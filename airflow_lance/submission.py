@@ -30,7 +30,8 @@ _LINES_KEPT = 200
 class Submission:
     def __init__(self, job: Job, credentials: Credentials, folder: Path) -> None:
         self._credentials, self._folder = credentials, folder
-        self._output: deque[str] = deque(maxlen=_LINES_KEPT)
+        #: The last of Spark's own lines.
+        self.output: deque[str] = deque(maxlen=_LINES_KEPT)
         #: The last event of each kind from the driver.
         self.reported: dict[events.Kind, dict[str, Any]] = {}
         # Python puts the app's folder first on its path, where nothing may hide the archive.
@@ -68,13 +69,13 @@ class Submission:
                 if kind == "log":
                     log(data.get("level", logging.INFO), data["message"])
             elif line:
-                self._output.append(line)
+                self.output.append(line)
                 yield line
 
     def failure(self, exit_code: int | None) -> LateFetchError:
         if reported := self.reported.get("failure"):
             return (TransientError if reported["retryable"] else JobError)(reported["message"])
-        output = "\n".join(self._output)
+        output = "\n".join(self.output)
         if _NO_JAVA.search(output) or "UnsupportedClassVersionError" in output:
             return JobError(
                 "Spark found no Java that it can run on. Install Java 17 or 21, or set JAVA_HOME."
@@ -85,7 +86,7 @@ class Submission:
             return TransientError(
                 "spark-submit exited with code 0, but the target has no commit from this run."
             )
-        telling = [line for line in self._output if _TELLING_LINE.search(line)] or list(self._output)
+        telling = [line for line in self.output if _TELLING_LINE.search(line)] or list(self.output)
         how = (
             f"was killed by signal {-exit_code}"
             if exit_code and exit_code < 0

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from lance_late_fetch.errors import JobError, LateFetchError
 from lance_late_fetch.job import Parquet, is_parquet, parquet
-from lance_late_fetch.snapshot import Pin
+from lance_late_fetch.snapshot import Pin, Since, parse_since
 
 _DATE_VARIABLES = ("'ds", "'ts", "'logical_date'", "'data_interval_")
 
@@ -67,6 +67,19 @@ def pin(value: object, name: str) -> Pin:
             "Pin the table with LanceSnapshotOperator, and pass that task's `.output`."
         )
     return Pin.from_json(value)
+
+
+def version_or_pin(value: object, name: str) -> int | Pin:
+    if str(value).strip().isdecimal():
+        return int(str(value))
+    if isinstance(value, Mapping) or is_unset(value) or str(value).lstrip().startswith("{"):
+        return pin(value, name)
+    raise JobError(f"{name} is {value!r}. Give a version, or the output of a LanceSnapshotOperator.")
+
+
+def since(value: object) -> Since | Pin:
+    is_text = isinstance(value, str) and not value.lstrip().startswith("{")
+    return parse_since(value) if is_text else version_or_pin(value, "since")
 
 
 @contextmanager

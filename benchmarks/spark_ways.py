@@ -17,7 +17,7 @@ from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 
 from benchmarks.jobs import JOBS, Job
 from benchmarks.trial import Trial
-from lance_late_fetch.catalyst.physical import stages
+from lance_late_fetch.catalyst.metrics import stages
 from lance_late_fetch.storage.arrow_types import spark_type
 
 _LIGHT = ["id", "ds", "url", "score"]

@@ -1,6 +1,7 @@
 """Jobs and transforms as users write them. Spark's workers import this module."""
 
 import os
+import time
 import uuid
 
 import pyarrow as pa
@@ -91,3 +92,8 @@ def reverses(batch):
 
 def shouts(batch):
     return {"html": pc.utf8_upper(batch["html"])}
+
+
+def slow(batch):
+    time.sleep(0.3)
+    return batch

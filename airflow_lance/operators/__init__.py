@@ -2,7 +2,14 @@
 
 from airflow_lance.operators.add_columns import LanceAddColumnsOperator
 from airflow_lance.operators.late_fetch import LanceLateFetchSparkOperator
+from airflow_lance.operators.maintenance import LanceMaintenanceOperator
 from airflow_lance.operators.snapshot import LanceSnapshotOperator
 from lance_late_fetch.checks import Checks
 
-__all__ = ["Checks", "LanceAddColumnsOperator", "LanceLateFetchSparkOperator", "LanceSnapshotOperator"]
+__all__ = [
+    "Checks",
+    "LanceAddColumnsOperator",
+    "LanceLateFetchSparkOperator",
+    "LanceMaintenanceOperator",
+    "LanceSnapshotOperator",
+]

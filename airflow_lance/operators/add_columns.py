@@ -5,10 +5,10 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from airflow_lance import templated
+from airflow_lance import assets, templated
 from airflow_lance.attempts import attempt_for
 from airflow_lance.hooks import LanceHook
-from airflow_lance.operators.spark_job import LanceSparkJobOperator
+from airflow_lance.operators.spark_job import LanceSparkJobOperator, pinned_uri
 from lance_late_fetch.checks import Checks
 from lance_late_fetch.job import Backfill, Job, backfill_query
 
@@ -50,6 +50,8 @@ class LanceAddColumnsOperator(LanceSparkJobOperator):
         self.parameters = parameters
         self.read_columns = [read_columns] if isinstance(read_columns, str) else list(read_columns)
         self.checks = checks
+        for declared in (self.inlets, self.outlets):
+            assets.declare(declared, [pinned_uri(source)])
 
     def execute(self, context: Context) -> dict[str, Any]:  # type: ignore[override]
         with templated.failing_at_once():

@@ -5,12 +5,12 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from airflow_lance import templated
+from airflow_lance import assets, templated
 from airflow_lance.attempts import attempt_for
 from airflow_lance.hooks import LanceHook
-from airflow_lance.operators.spark_job import LanceSparkJobOperator
+from airflow_lance.operators.spark_job import LanceSparkJobOperator, pinned_uri
 from lance_late_fetch.checks import Checks
-from lance_late_fetch.job import Job, Query, Target, partition_to_replace
+from lance_late_fetch.job import Job, Query, Target, way_to_write
 
 
 class LanceLateFetchSparkOperator(LanceSparkJobOperator):
@@ -29,7 +29,10 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
     :param target_uri: The table to write. It is created if missing. (templated)
     :param target_conn_id: Its connection. Local paths need none. (templated)
     :param replace_partition: Replaces the target's rows that have these column values. (templated)
-    :param overwrite: Replaces all the target's rows. Name either this or `replace_partition`. (templated)
+    :param overwrite: Replaces all the target's rows. (templated)
+    :param incremental: Adds the result for the rows of a source that is pinned with `since`, unless the target
+        has it already. Name one of this, `replace_partition` and `overwrite`. (templated)
+    :param series: Tells apart several jobs that add increments to one target. (templated)
     :param allow_empty: Lets an empty result remove rows. (templated)
     :param merge_schema: Adds the result's new columns to the target. (templated)
     :param require_late: Columns, as `html` or `crawl.html`, that fail the run if they would be shuffled.
@@ -37,7 +40,7 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
 
     template_fields: Sequence[str] = (
         *("sources", "sql", "parameters", "target_uri", "target_conn_id"),
-        *("replace_partition", "overwrite", "allow_empty", "merge_schema", "checks"),
+        *("replace_partition", "overwrite", "incremental", "series", "allow_empty", "merge_schema", "checks"),
         *LanceSparkJobOperator.template_fields,
     )
     template_ext: Sequence[str] = (".sql",)
@@ -56,6 +59,8 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
         target_conn_id: str | None = None,
         replace_partition: Mapping[str, Any] | None = None,
         overwrite: bool | str = False,
+        incremental: bool | str = False,
+        series: str | None = None,
         allow_empty: bool | str = False,
         merge_schema: bool | str = False,
         require_late: Sequence[str] = (),
@@ -63,8 +68,11 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
     ) -> None:
         super().__init__(**kwargs)
         # What no template can change is refused while the DAG is parsed.
-        if isinstance(overwrite, bool) and bool(replace_partition) == overwrite:
-            raise ValueError("Name exactly one way to write: replace_partition={...} or overwrite=True.")
+        ways = (bool(replace_partition), overwrite, incremental)
+        if all(isinstance(way, bool) for way in ways) and ways.count(True) != 1:
+            raise ValueError(
+                "Name exactly one way to write: replace_partition={...}, overwrite=True or incremental=True."
+            )
         for name, source in sources.items() if isinstance(sources, Mapping) else ():
             templated.require_pin_or_template(source, f"Source {name!r}")
         if (sql is None) == (job is None):
@@ -79,9 +87,13 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
         self.target_conn_id = target_conn_id
         self.replace_partition = replace_partition
         self.overwrite = overwrite
+        self.incremental = incremental
+        self.series = series
         self.allow_empty = allow_empty
         self.merge_schema = merge_schema
         self.require_late = [require_late] if isinstance(require_late, str) else list(require_late)
+        assets.declare(self.inlets, map(pinned_uri, sources.values() if isinstance(sources, Mapping) else ()))
+        assets.declare(self.outlets, [target_uri])
 
     def execute(self, context: Context) -> dict[str, Any]:  # type: ignore[override]
         with templated.failing_at_once():
@@ -94,12 +106,19 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
                 self.transform,
             )
             location = LanceHook(self.target_conn_id).location(self.target_uri)
+            partition, series = way_to_write(
+                self.replace_partition,
+                templated.flag(self.overwrite, "overwrite"),
+                templated.flag(self.incremental, "incremental"),
+                None if templated.is_unset(self.series) else str(self.series),
+            )
             target = Target(
                 location.uri,
-                partition_to_replace(self.replace_partition, templated.flag(self.overwrite, "overwrite")),
+                partition,
                 templated.flag(self.allow_empty, "allow_empty"),
                 templated.flag(self.merge_schema, "merge_schema"),
                 self.checks and self.checks.rendered(),
+                series,
             )
             job = Job(query, target, attempt_for(context, self.retries, query, target))
             return self.publish_once(context, job, location).to_json()

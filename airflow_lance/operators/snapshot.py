@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from airflow.sdk import Context
+from airflow.sdk import Context, XComArg
 
-from airflow_lance import templated
+from airflow_lance import assets, templated
 from airflow_lance.hooks import LanceHook
+from airflow_lance.lineage import Lineage, described
 from airflow_lance.operators.base import LanceOperator
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.snapshot import parse_version
@@ -24,10 +25,14 @@ class LanceSnapshotOperator(LanceOperator):
     :param version: A version number. (templated)
     :param tag: A tag's name. (templated)
     :param asof: The version that was the latest at this time, which is UTC if it has no zone. (templated)
+    :param from_event: Pins the version that the run's asset events announced, if there are any, and no other
+        is chosen.
+    :param since: Exposes only the rows added after a version, an earlier pin, or for "target" after the last
+        increment in the job's target. (templated)
     :param hold: Protects the version from cleanup for this long. Only this needs write access.
     """
 
-    template_fields: Sequence[str] = ("uri", "lance_conn_id", "version", "tag", "asof")
+    template_fields: Sequence[str] = ("uri", "lance_conn_id", "version", "tag", "asof", "since")
 
     def __init__(
         self,
@@ -37,6 +42,8 @@ class LanceSnapshotOperator(LanceOperator):
         version: int | str | None = None,
         tag: str | None = None,
         asof: datetime | str | None = None,
+        from_event: bool = False,
+        since: Any = None,
         hold: timedelta | None = None,
         **kwargs: Any,
     ) -> None:
@@ -48,7 +55,12 @@ class LanceSnapshotOperator(LanceOperator):
         self.version = version
         self.tag = tag
         self.asof = asof
+        self.from_event = from_event
+        self.since = since
         self.hold = hold
+        # A task that was skipped gives None, which must not come to mean every row.
+        self._since_is_a_task = isinstance(since, XComArg)
+        assets.declare(self.inlets, [uri])
 
     def execute(self, context: Context) -> dict[str, Any]:
         from lance_late_fetch.storage import tables
@@ -60,14 +72,22 @@ class LanceSnapshotOperator(LanceOperator):
             if len(chosen) > 1:
                 raise JobError(f"Give at most one of version, tag and asof, not {' and '.join(chosen)}.")
             location = LanceHook(self.lance_conn_id).location(self.uri)
+            version = parse_version(self.version) if "version" in chosen else None
+            if self.from_event and not chosen and (announced := assets.announced_pin(context, location.uri)):
+                version = tables.open_pinned(announced, location).version
+            elif self.from_event and not chosen:
+                self.log.info("No asset event of this run names a version of %s.", location.uri)
             pin = tables.pin_version(
                 location,
                 conn_id=self.lance_conn_id or None,
-                version=parse_version(self.version) if "version" in chosen else None,
+                version=version,
                 tag=str(self.tag).strip() if "tag" in chosen else None,
                 asof=templated.moment(self.asof, "asof") if "asof" in chosen else None,
             )
+            if self._since_is_a_task or not templated.is_unset(self.since):
+                pin = pin.starting(templated.since(self.since))
             self.log.info("Pinned version %s of %s", pin.version, pin.uri)
+            self.lineage = Lineage(inputs=described([(pin, location)]))
             if self.hold:
                 self.log.info("Held until %s", tables.hold_version(pin, location, self.hold).isoformat())
         return pin.to_json()

@@ -26,3 +26,8 @@ def unseal(text: str) -> Credentials:
 def failure_path(run_key: str) -> str:
     """Where in the target's folder a driver that has no stdout to its launcher leaves its error."""
     return f"_airflow_lance/failures/{run_key}.json"
+
+
+def measurements_path(attempt_id: str) -> str:
+    """Where in the target's folder the driver leaves the report's figures, for this try or a later one."""
+    return f"_airflow_lance/measurements/{attempt_id}.json"

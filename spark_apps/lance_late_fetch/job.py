@@ -9,8 +9,9 @@ from decimal import Decimal
 
 from lance_late_fetch.checks import Checks
 from lance_late_fetch.errors import JobError
+from lance_late_fetch.increment import DEFAULT_SERIES, Increment
 from lance_late_fetch.location import clean_uri, secrets_in
-from lance_late_fetch.snapshot import Pin
+from lance_late_fetch.snapshot import TARGET, Pin
 from lance_late_fetch.user_code import checked_name
 
 Value = str | bool | int | float | Decimal | bytes | date | datetime | list["Value"] | None
@@ -38,6 +39,10 @@ class Query:
     @property
     def pins(self) -> dict[str, Pin]:
         return {name: source for name, source in self.sources.items() if isinstance(source, Pin)}
+
+    @property
+    def increments(self) -> dict[str, Pin]:
+        return {name: pin for name, pin in self.pins.items() if pin.since is not None}
 
     def __post_init__(self) -> None:
         if (self.sql is None) == (self.job is None):
@@ -67,6 +72,13 @@ class Target:
     allow_empty: bool = False
     merge_schema: bool = False
     checks: Checks | None = None
+    #: The increments that the run adds to. Before it is submitted, it gets its `increment` and `partition`.
+    series: str | None = None
+    increment: Increment | None = None
+
+    @property
+    def only_adds(self) -> bool:
+        return self.increment is not None and not self.increment.is_repeat
 
 
 @dataclass(frozen=True)
@@ -98,6 +110,27 @@ class Job:
     #: None only explains the query.
     target: Target | Backfill | None
     attempt: Attempt = field(default_factory=Attempt)
+
+    @property
+    def is_incremental(self) -> bool:
+        return isinstance(self.target, Target) and self.target.series is not None
+
+    def __post_init__(self) -> None:
+        increments = self.query.increments
+        if self.is_incremental and len(increments) != 1:
+            raise JobError(
+                f"An incremental run needs exactly one source pinned with since, not {len(increments)}."
+            )
+        if increments and isinstance(self.target, Target) and not self.is_incremental:
+            raise JobError(
+                f"Source {next(iter(increments))!r} has only the rows added since a version, so its result must "
+                "not replace others. Write with incremental=True (--incremental), or pin without since."
+            )
+        if not self.is_incremental and any(pin.since == TARGET for pin in increments.values()):
+            raise JobError(
+                f'Only an incremental run has a target for since="{TARGET}". Give a version; or for a column '
+                "backfill, choose the rows by a condition such as `embedding IS NULL`."
+            )
 
 
 @dataclass(frozen=True)
@@ -144,16 +177,31 @@ def quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
-def partition_to_replace(
-    replace_partition: Mapping[str, object] | None, overwrite: bool
-) -> dict[str, PartitionValue]:
-    """Checks that exactly one way to write is named, and that its values are real."""
-    if bool(replace_partition) == overwrite:
+def way_to_write(
+    replace_partition: Mapping[str, object] | None,
+    overwrite: bool,
+    incremental: bool = False,
+    series: str | None = None,
+) -> tuple[dict[str, PartitionValue], str | None]:
+    """A target's partition and series. Exactly one way must be named."""
+    if (bool(replace_partition), overwrite, incremental).count(True) != 1:
         raise JobError(
-            "Name exactly one way to write: replace_partition with at least one column, or overwrite."
+            "Name exactly one way to write: replace_partition with at least one column, overwrite or incremental."
         )
+    if series and not incremental:
+        raise JobError(f"The series {series!r} is for an incremental run, and this is none.")
+    return partition_values(replace_partition), (
+        (series or "").strip() or DEFAULT_SERIES
+    ) if incremental else None
+
+
+def partition_text(value: PartitionValue) -> str:
+    return value.isoformat() if isinstance(value, date) else str(value)
+
+
+def partition_values(given: Mapping[str, object] | None) -> dict[str, PartitionValue]:
     partition: dict[str, PartitionValue] = {}
-    for column, raw in sorted((replace_partition or {}).items()):
+    for column, raw in sorted((given or {}).items()):
         value = _plain(raw, f"partition column {column!r}")
         if value is None or (isinstance(value, str) and value.strip() in ("", "None")):
             raise JobError(

@@ -23,6 +23,8 @@ class Receipt:
     started_at: str
     #: The columns that a column backfill wrote. Empty for a run that replaced rows.
     columns: list[str] = field(default_factory=list)
+    #: For an incremental run, an Increment as JSON.
+    increment: dict[str, Any] | None = None
     late_columns: list[str] = field(default_factory=list)
     shuffle_bytes: int = 0
     fetched_bytes: int = 0
@@ -43,7 +45,13 @@ class Receipt:
         return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})
 
     @property
+    def series(self) -> str | None:
+        return self.increment["series"] if self.increment else None
+
+    @property
     def scope(self) -> str:
+        if self.increment:
+            return f"increment {self.increment['key']}"
         if self.columns:
             return f"columns {', '.join(self.columns)}"
         return ", ".join(f"{column}={value}" for column, value in self.partition.items()) or "all rows"
@@ -58,6 +66,7 @@ class Receipt:
     def inputs(self) -> str:
         return ", ".join(
             f"{name}={pin['uri']}@{pin.get('version') or pin['files_hash']}"
+            + (f" since {pin['since']}" if pin.get("since") else "")
             for name, pin in self.sources.items()
         )
 

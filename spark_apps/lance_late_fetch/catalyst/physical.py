@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame
 from pyspark.sql.types import StructType
 
 from lance_late_fetch.catalyst import jvm
@@ -115,40 +114,3 @@ def _bottom_up(node: Node) -> Iterator[Node]:
     for child in (*jvm.items(node.children()), *jvm.items(node.subqueries())):
         yield from _bottom_up(child)
     yield node
-
-
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    tasks: int
-    shuffle_bytes: int
-    spilled_bytes: int
-
-
-@contextmanager
-def in_job_group(spark: SparkSession, job_group: str) -> Iterator[None]:
-    context = spark.sparkContext._jsc
-    names = ("spark.jobGroup.id", "spark.job.description", "spark.job.interruptOnCancel")
-    before = {name: context.getLocalProperty(name) for name in names}
-    context.setJobGroup(job_group, "Plan")
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            context.setLocalProperty(name, value)
-
-
-def stages(spark: SparkSession, job_group: str) -> list[Stage]:
-    """Spark's own figures for the stages that ran in a job group."""
-    context, tracker = spark.sparkContext._jsc.sc(), spark.sparkContext.statusTracker()
-    context.listenerBus().waitUntilEmpty()
-    jobs = filter(None, map(tracker.getJobInfo, tracker.getJobIdsForGroup(job_group)))
-    found = []
-    for stage_id in sorted({stage_id for job in jobs for stage_id in job.stageIds}):
-        data = context.statusStore().lastStageAttempt(stage_id) if tracker.getStageInfo(stage_id) else None
-        if data is not None and data.numCompleteTasks():
-            name = data.description().get() if data.description().isDefined() else data.name()
-            found.append(
-                Stage(name, data.numCompleteTasks(), data.shuffleWriteBytes(), data.diskBytesSpilled())
-            )
-    return found

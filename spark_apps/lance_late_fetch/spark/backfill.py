@@ -23,7 +23,7 @@ from lance_late_fetch.spark.staging import Work, staging, with_known_types
 from lance_late_fetch.spark.workers import MergeTask, answers
 from lance_late_fetch.storage import tables
 from lance_late_fetch.storage.commit import commit
-from lance_late_fetch.storage.destination import prepare_columns, prepare_destination
+from lance_late_fetch.storage.destination import match_columns, prepare_columns
 from lance_late_fetch.storage.ledger import Footprint
 from lance_late_fetch.storage.merge import PINNED_ADDRESS, Merge, Merged, moved_from, state_of
 from lance_late_fetch.storage.publish import require_rows
@@ -48,7 +48,7 @@ def backfill_columns(work: Work) -> Receipt:
             raise JobError(f"Transform {stage.transform.name} adds or changes no column.")
         stored = prepare_columns(made, work.target)
         renamed = [field.with_name(name) for field, name in zip(made, stored, strict=True)]
-        destination = prepare_destination(
+        destination = match_columns(
             [*renamed, pa.field(PINNED_ADDRESS, pa.int64())], Target(scratch.uri, {}), scratch
         )
         names = [*stored, PINNED_ADDRESS]
@@ -67,7 +67,7 @@ def backfill_columns(work: Work) -> Receipt:
         )
         change = _Columns(work.inputs.frame.sparkSession, merge, work.secrets)
         size = sum(merged.new_bytes for merged in change.merged.values())
-        return commit(work.target, stage.receipt(columns=stored, written_bytes=size), change)
+        return commit(work.target, replace(stage.receipt(), columns=stored, written_bytes=size), change)
 
 
 @dataclass

@@ -42,7 +42,7 @@ def open_inputs(
                 "files_hash": digest(listings[name]),
             }
         else:
-            table = Table(given, Location(given.uri, credentials.sources.get(name, {})))
+            table = Table.of(given, Location(given.uri, credentials.sources.get(name, {})))
             source = Source(name, table, query.require_late)
             rdd_id, frames[name] = (runnable_stand_in if query.job else leaves.stand_in)(spark, source)
             stand_ins[rdd_id], described[name] = source, given.to_json()

@@ -18,6 +18,7 @@ from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.explanation import Explanation, ScanSummary
 from lance_late_fetch.spark.parquet import why_not_vectorised
 from lance_late_fetch.spark.scans import build_scan
+from lance_late_fetch.spark.tally import Tally
 from lance_late_fetch.storage.arrow_types import fits, plain_type, spark_type
 from lance_late_fetch.storage.assemble import Lookup, Output
 from lance_late_fetch.storage.destination import require_distinct
@@ -32,6 +33,8 @@ class Plan:
     outputs: tuple[Output, ...]
     #: For each address column of `light`, the bytes that a row fetches through it.
     fetched_widths: dict[str, float]
+    #: (address column, source column) → that column's label.
+    fetched_columns: dict[tuple[str, str], str]
     is_ordered: bool
     has_shuffle: bool
     #: Whether Spark itself holds heavy values, because the query computes on them.
@@ -39,6 +42,8 @@ class Plan:
     #: The rows that a cross join of all scans would give.
     most_rows: float
     explanation: Explanation
+    #: What the scans have read, by source.
+    scanned: Tally
 
     @property
     def fields(self) -> tuple[pa.Field, ...]:
@@ -52,16 +57,19 @@ def plan_frame(
     rows_of: Source | None = None,
 ) -> Plan:
     require_distinct(frame.columns)
-    rewritten = rewrite(frame, stand_ins, partial(build_scan, frame.sparkSession), rows_of)
+    scanned = Tally(frame.sparkSession)
+    rewritten = rewrite(frame, stand_ins, partial(build_scan, frame.sparkSession, tally=scanned), rows_of)
     sources = {source.name: source for source in stand_ins.values()}
     outputs = []
     widths: dict[str, float] = {}
+    labels = {}
     for column, spark_field in zip(rewritten.columns, frame.schema, strict=True):
         lookups = []
         for origin, address in zip(column.origins, column.addresses, strict=False):
             origin.require_readable()
             lookups.append(Lookup(sources[origin.source].table, origin.name, address))
             widths[address] = widths.get(address, 0.0) + origin.width
+            labels[address, origin.name] = origin.label
         outputs.append(Output(_result_field(column, spark_field.dataType), column.carried, tuple(lookups)))
     facts = physical.inspect(rewritten.light)
     warnings = [
@@ -75,6 +83,7 @@ def plan_frame(
         rewritten.light,
         tuple(outputs),
         widths,
+        labels,
         rewritten.is_ordered,
         facts.has_shuffle,
         holds_heavy_values=any(_heavy_values(need) for need in rewritten.needs),
@@ -82,6 +91,7 @@ def plan_frame(
         if facts.has_other_inputs
         else math.prod(max(need.source.rows, 1) for need in rewritten.needs),
         explanation=explanation,
+        scanned=scanned,
     )
 
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import logging
+from dataclasses import replace
 from functools import partial
 
 from pyspark.sql import SparkSession
 
 from lance_late_fetch.errors import STORE_ERRORS, JobError
 from lance_late_fetch.job import Target
-from lance_late_fetch.receipt import Receipt
+from lance_late_fetch.receipt import Receipt, size_text
 from lance_late_fetch.spark.sizing import cores
 from lance_late_fetch.spark.staging import Staging, Work, staging, with_known_types
 from lance_late_fetch.spark.workers import RemovalTask, answers
@@ -36,11 +37,16 @@ def replace_rows(work: Work, target: Target) -> Receipt:
         destination = prepare_destination(fields, target, work.target)
         stage.write(destination, transform)
         _check(stage, destination)
-        planned = _find_replaced_rows(work.inputs.frame.sparkSession, destination, work.secrets)
-    receipt = stage.receipt(partition=destination.partition.text)
+        spark = work.inputs.frame.sparkSession
+        planned = {} if target.only_adds else _find_replaced_rows(spark, destination, work.secrets)
+    receipt = replace(
+        stage.receipt(),
+        partition=destination.partition.text,
+        increment=target.increment.to_json() if target.increment else None,
+    )
     tables = [source.table for source in work.inputs.stand_ins.values()]
     own_pins = [table.pin for table in tables if table.location.is_same_as(work.target)]
-    log.info("Wrote %s rows. Committing.", f"{receipt.rows:,}")
+    log.info("Wrote %s rows, %s. Committing.", f"{receipt.rows:,}", size_text(receipt.written_bytes))
     return publish(Publication(destination, stage.staged, receipt, target.allow_empty, own_pins, planned))
 
 
@@ -51,12 +57,10 @@ def _check(stage: Staging, destination: Destination) -> None:
         try:
             stage.check(stage.work.checks, staged_table(scratch, destination, stage.staged))
         except JobError:
-            store = Ledger(destination.location).files
-            with contextlib.suppress(*STORE_ERRORS):  # Lance's cleanup would take a week to remove them
-                for file in (
-                    f for task in stage.staged for fragment in task.fragments for f in fragment.files
-                ):
-                    store.delete_file(f"data/{file.path}")
+            with contextlib.suppress(*STORE_ERRORS):
+                Ledger(destination.location).delete_staged(
+                    f.path for task in stage.staged for f in task.files
+                )
             raise
 
 

@@ -2,13 +2,17 @@
 
 import contextlib
 import time
+from dataclasses import asdict
+from functools import partial
 
 from pyspark.sql import SparkSession
 
 from lance_late_fetch.errors import STORE_ERRORS
 from lance_late_fetch.explanation import Explanation
+from lance_late_fetch.handover import measurements_path
 from lance_late_fetch.job import Attempt, Backfill, Credentials, Query, Target, query_hash
 from lance_late_fetch.location import Location
+from lance_late_fetch.measurements import Measurements
 from lance_late_fetch.receipt import Receipt
 from lance_late_fetch.spark.backfill import backfill_columns
 from lance_late_fetch.spark.failures import diagnosed
@@ -41,9 +45,15 @@ def run(
             transform=query.transform,
             checks=target.checks,
             started=started,
+            on_measured=partial(_leave_measurements, ledger, attempt),
         )
         receipt = backfill_columns(work) if isinstance(target, Backfill) else replace_rows(work, target)
     if inputs.listings:
         with contextlib.suppress(*STORE_ERRORS):
             ledger.files.delete_file(listings_path)
     return receipt
+
+
+def _leave_measurements(ledger: Ledger, attempt: Attempt, measurements: Measurements) -> None:
+    with contextlib.suppress(*STORE_ERRORS):  # the report can do without them
+        ledger.put(measurements_path(attempt.id), asdict(measurements))

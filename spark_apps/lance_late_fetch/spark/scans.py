@@ -11,6 +11,7 @@ from lance_late_fetch.catalyst.bind import Need
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.location import secrets_in
 from lance_late_fetch.spark.sizing import cores, largest_row, task_count
+from lance_late_fetch.spark.tally import Tally
 from lance_late_fetch.spark.workers import ScanTask
 from lance_late_fetch.storage.arrow_types import is_nanosecond, spark_type, survives_spark
 from lance_late_fetch.storage.fetch import ADDRESS
@@ -23,7 +24,7 @@ _PIECES_PER_TASK = 2
 _SMALLEST_PIECE_BYTES = 32 << 20
 
 
-def build_scan(spark: SparkSession, need: Need) -> tuple[DataFrame, int]:
+def build_scan(spark: SparkSession, need: Need, tally: Tally | None = None) -> tuple[DataFrame, int]:
     """Returns the scan, and how many bytes it hands to Spark at most."""
     for wanted in need.columns:
         _require_readable(wanted)
@@ -43,7 +44,9 @@ def build_scan(spark: SparkSession, need: Need) -> tuple[DataFrame, int]:
         math.ceil(piece_rows),
         largest_row(spark),
     )
-    task = ScanTask(scan, tuple(secrets_in(source.table.location.options)))
+    task = ScanTask(scan, tuple(secrets_in(source.table.location.options)), source.name, tally)
+    if tally:
+        tally.tasks[source.name] = tasks
     schema = from_arrow_schema(scan.schema, prefer_timestamp_ntz=True)
     handed = sum(
         c.column.width if c.column and c.form is Form.VALUE else _DERIVED_BYTES for c in scan.columns

@@ -3,30 +3,35 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import pyarrow as pa
+from py4j.protocol import Py4JError
+from pyspark.sql import DataFrame
 
-from lance_late_fetch.catalyst import physical
+from lance_late_fetch.catalyst import metrics
 from lance_late_fetch.checks import Checks
-from lance_late_fetch.errors import JobError
+from lance_late_fetch.errors import JobError, TransientError
 from lance_late_fetch.job import Attempt
 from lance_late_fetch.location import Location
+from lance_late_fetch.measurements import Measurements
 from lance_late_fetch.receipt import Receipt
 from lance_late_fetch.spark import checks as checking
 from lance_late_fetch.spark.failures import diagnosed
 from lance_late_fetch.spark.inputs import Inputs
+from lance_late_fetch.spark.measure import measure
 from lance_late_fetch.spark.plan import Plan, plan_frame
+from lance_late_fetch.spark.progress import Progress
 from lance_late_fetch.spark.shuffle import Placed, placed
-from lance_late_fetch.spark.workers import SampleTask, WriteTask, answers
+from lance_late_fetch.spark.workers import SampleTask, WriteTask, answering, answers, collected
 from lance_late_fetch.storage.arrow_types import walk
 from lance_late_fetch.storage.assemble import ROW
 from lance_late_fetch.storage.destination import Destination
 from lance_late_fetch.storage.publish import require_rows
-from lance_late_fetch.storage.source import Table
+from lance_late_fetch.storage.source import Table, fragments_of
+from lance_late_fetch.storage.tables import open_if_exists
 from lance_late_fetch.storage.transform import Rows, Shape, Transform
 from lance_late_fetch.storage.write import Staged
 
@@ -48,6 +53,8 @@ class Work:
     transform: str | None = None
     checks: Checks | None = None
     started: float = field(default_factory=time.monotonic)
+    #: Gets the run's figures before its commit, or when it fails.
+    on_measured: Callable[[Measurements], None] = lambda _: None
 
 
 @dataclass
@@ -56,7 +63,9 @@ class Staging:
     plan: Plan
     transform: Transform | None
     cleanup: ExitStack
+    progress: Progress
     staged: list[Staged] = field(default_factory=list)
+    _written: DataFrame | None = None
 
     @cached_property
     def rows(self) -> Placed:
@@ -77,8 +86,18 @@ class Staging:
         if self.work.checks:
             checking.require_columns(self.work.checks, destination.schema.names)
         rows = self.rows.rows
+        if self.rows.count is not None:
+            log.info("The query gives %s rows. Fetching and writing them.", f"{self.rows.count:,}")
         rows.sparkSession.sparkContext.setJobDescription("Fetch and write")
-        self.staged = answers(rows, WriteTask(self.plan.outputs, destination, self.work.secrets, transform))
+        progress = self.progress
+        frame = answering(
+            rows,
+            WriteTask(
+                self.plan.outputs, destination, self.work.secrets, transform, progress.writes, progress.beacon
+            ),
+        )
+        with progress.writing(self.rows.count):
+            self.staged, self._written = collected(frame), frame
         if self.rows.count is not None:
             require_rows(self.rows.count, sum(task.rows_received for task in self.staged))
 
@@ -89,16 +108,19 @@ class Staging:
         with diagnosed():
             checking.run_checks(self.plan.light.sparkSession, checks, staged, stand_ins, fanout)
 
-    def receipt(self, **particulars: Any) -> Receipt:
-        work, attempt = self.work, self.work.attempt
-        stages = physical.stages(self.plan.light.sparkSession, attempt.id)
-        files = [file for task in self.staged for fragment in task.fragments for file in fragment.files]
-        common: dict[str, Any] = {
-            "partition": {},
-            "written_bytes": sum(file.file_size_bytes or 0 for file in files),
-        }
+    @cached_property
+    def measurements(self) -> Measurements:
+        work, head = self.work, open_if_exists(self.work.target)
+        target = None if head is None else fragments_of("the target", head.get_fragments())
+        measured = measure(work.inputs, self.plan, work.attempt.id, self._written, self.staged, target)
+        work.on_measured(measured)
+        return measured
+
+    def receipt(self) -> Receipt:
+        work, attempt, measured = self.work, self.work.attempt, self.measurements
         return Receipt(
             target_uri=work.target.uri,
+            partition={},
             rows=sum(task.rows_produced for task in self.staged),
             sources=work.inputs.described,
             query_hash=work.query_hash,
@@ -109,11 +131,11 @@ class Staging:
             try_number=attempt.try_number,
             started_at=attempt.started_at.isoformat(),
             late_columns=self.plan.explanation.late_columns,
-            shuffle_bytes=sum(stage.shuffle_bytes for stage in stages),
-            fetched_bytes=sum(task.fetched_bytes for task in self.staged),
-            spilled_bytes=sum(stage.spilled_bytes for stage in stages),
+            shuffle_bytes=measured.shuffle_bytes,
+            fetched_bytes=measured.fetched_bytes,
+            written_bytes=measured.written_bytes,
+            spilled_bytes=measured.spilled_bytes,
             seconds=round(time.monotonic() - work.started, 3),
-            **common | particulars,
         )
 
 
@@ -132,8 +154,19 @@ def staging(work: Work) -> Iterator[Staging]:
         )
     for line in plan.explanation.lines():
         log.info("%s", line)
-    with physical.in_job_group(plan.light.sparkSession, work.attempt.id), ExitStack() as cleanup:
-        yield Staging(work, plan, Transform(work.transform, plan.fields) if work.transform else None, cleanup)
+    spark, transform = (
+        plan.light.sparkSession,
+        Transform(work.transform, plan.fields) if work.transform else None,
+    )
+    progress = Progress(spark, work.attempt.id, plan.scanned, work.target)
+    with metrics.in_job_group(spark, work.attempt.id), progress.logged(), ExitStack() as cleanup:
+        stage = Staging(work, plan, transform, cleanup, progress)
+        try:
+            yield stage
+        except Exception:
+            with suppress(Py4JError, OSError, TransientError):  # Spark or the store may be what failed
+                _ = stage.measurements
+            raise
 
 
 def with_known_types(shape: Shape, stored: pa.Schema | None, transform: str) -> tuple[pa.Field, ...]:

@@ -4,14 +4,18 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
+from pyspark import TaskContext
 from pyspark.sql import DataFrame
 
 from lance_late_fetch.errors import STORE_ERRORS, TransientError, brief
 from lance_late_fetch.location import redact
+from lance_late_fetch.spark.tally import Tally
 from lance_late_fetch.storage.assemble import Assembler, Output
+from lance_late_fetch.storage.beacon import Beacon
 from lance_late_fetch.storage.conform import conform_column
 from lance_late_fetch.storage.destination import Destination
 from lance_late_fetch.storage.merge import Merge
@@ -21,17 +25,29 @@ from lance_late_fetch.storage.tables import open_latest
 from lance_late_fetch.storage.transform import Rows, Transform
 from lance_late_fetch.storage.write import stage
 
+#: The step under which a write task is tallied.
+WRITE = "write"
+
+Task = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
+
 
 @dataclass(frozen=True)
 class ScanTask:
     scan: Scan
     secrets: tuple[str, ...]
+    source: str
+    tally: Tally | None
 
     def __call__(self, task_numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         with _store_errors_without(self.secrets):
             for batch in task_numbers:
                 for task in batch[0].to_pylist():
-                    yield from self.scan.read(task)
+                    rows = size = 0
+                    for scanned in self.scan.read(task):
+                        rows, size = rows + scanned.num_rows, size + scanned.nbytes
+                        yield scanned
+                    if self.tally:
+                        self.tally.record(self.source, task, rows, size)
 
 
 @dataclass(frozen=True)
@@ -39,11 +55,21 @@ class WriteTask:
     outputs: tuple[Output, ...]
     destination: Destination
     secrets: tuple[str, ...]
-    transform: Callable[[Rows], Rows] | None = None
+    transform: Callable[[Rows], Rows] | None
+    tally: Tally
+    beacon: Beacon
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        context = TaskContext.get()
+        assert context is not None
+        signal = partial(self.beacon.signal, context.partitionId())
         with _store_errors_without(self.secrets):
-            staged = stage(batches, Assembler(self.outputs), self.destination, self.transform)
+            try:
+                signal(0, 0)
+                staged = stage(batches, Assembler(self.outputs), self.destination, self.transform, signal)
+            finally:
+                self.beacon.clear()
+        self.tally.record(WRITE, context.partitionId(), staged.rows_received, staged.fetched_bytes)
         yield _answer(staged)
 
 
@@ -106,14 +132,17 @@ class RemovalTask:
         yield _answer(remover.planned)
 
 
-def answers(
-    rows: DataFrame, task: Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
-) -> list[Any]:
+def answers(rows: DataFrame, task: Task) -> list[Any]:
+    return collected(answering(rows, task))
+
+
+def answering(rows: DataFrame, task: Task) -> DataFrame:
+    return rows.mapInArrow(lambda batches: task(batches), "answer binary")
+
+
+def collected(frame: DataFrame) -> list[Any]:
     """Spark returns one answer per task, in order, however often it ran the task."""
-    return [
-        pickle.loads(row[0])
-        for row in rows.mapInArrow(lambda batches: task(batches), "answer binary").collect()
-    ]
+    return [pickle.loads(row[0]) for row in frame.collect()]
 
 
 def _answer(value: object) -> pa.RecordBatch:

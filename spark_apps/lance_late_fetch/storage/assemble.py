@@ -47,8 +47,8 @@ class Assembler:
         self.rows_received = 0
 
     @property
-    def fetched_bytes(self) -> int:
-        return sum(reader.fetched_bytes for reader in self._readers.values())
+    def fetched(self) -> dict[tuple[str, str], int]:
+        return {key: reader.fetched_bytes for key, reader in self._readers.items()}
 
     def assemble(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
         for batch in batches:

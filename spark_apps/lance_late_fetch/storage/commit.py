@@ -129,6 +129,12 @@ class _Committer:
             rival = _started_after(other, mine) and entry.overlaps(self._entry)
             if rival and (outcome := entry.settle(head)[0]) is not Outcome.NOT_COMMITTED:
                 has = "has" if outcome is Outcome.COMMITTED else "may have"
+                if mine.increment:
+                    raise TransientError(
+                        f"{other.author}, which started later, {has} published {other.scope} of "
+                        f"{self._location.uri}, so nothing was changed. A retry, or the next run, takes the "
+                        "rows that are still missing."
+                    )
                 raise JobError(
                     f"Superseded: {other.author}, which started later ({other.started_at}), {has} published "
                     f"{other.scope} of {self._location.uri}. Nothing was changed. Run this again to replace those rows."
@@ -153,8 +159,7 @@ class _Committer:
             outcome, _ = self._entry.settle(tables.open_if_exists(self._location))
             if outcome is Outcome.NOT_COMMITTED and not self._request_may_be_in_flight:
                 self._ledger.withdraw(self._entry)
-                for path in self._change.files:
-                    self._ledger.files.delete_file(f"data/{path}")
+                self._ledger.delete_staged(self._change.files)
 
 
 def _version(head: lance.LanceDataset | None) -> int:
@@ -162,6 +167,8 @@ def _version(head: lance.LanceDataset | None) -> int:
 
 
 def _started_after(other: Receipt, mine: Receipt) -> bool:
+    by_clock = (Name.of(other).started, other.attempt_id) > (Name.of(mine).started, mine.attempt_id)
     if other.task_key == mine.task_key and other.try_number != mine.try_number:
-        return other.try_number > mine.try_number
-    return (Name.of(other).started, other.attempt_id) > (Name.of(mine).started, mine.attempt_id)
+        # A series' last increment is found by the clock alone.
+        return other.try_number > mine.try_number or (by_clock and mine.increment is not None)
+    return by_clock

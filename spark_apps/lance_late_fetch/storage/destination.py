@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from lance_late_fetch import increment
 from lance_late_fetch.errors import STORE_ERRORS, JobError, brief, choices
 from lance_late_fetch.job import Target
 from lance_late_fetch.location import Location
@@ -62,15 +63,15 @@ class Destination:
 
 def prepare_destination(result: Sequence[pa.Field], target: Target, location: Location) -> Destination:
     """Refuses what cannot be published. It changes the table only to add columns for `merge_schema`."""
-    destination = _match(result, target, location)
+    destination = match_columns(result, target, location)
     require_atomic_commits(location)
     if not destination.additions:
         return destination
     add_columns(location, destination.additions)
-    return _match(result, target, location)
+    return match_columns(result, target, location)
 
 
-def _match(result: Sequence[pa.Field], target: Target, location: Location) -> Destination:
+def match_columns(result: Sequence[pa.Field], target: Target, location: Location) -> Destination:
     check_names([field.name for field in result])
     head = tables.open_if_exists(location)
     stored = list(head.schema) if head is not None else []
@@ -78,6 +79,8 @@ def _match(result: Sequence[pa.Field], target: Target, location: Location) -> De
     filled_by: dict[str, str] = {}
     new: list[pa.Field] = []
     for field in result:
+        if target.increment and field.name.lower() == increment.COLUMN:  # that of a source
+            continue
         name = find_name(field.name, stored_names)
         if name is None:
             new.append(field)
@@ -91,7 +94,8 @@ def _match(result: Sequence[pa.Field], target: Target, location: Location) -> De
     for column, value in target.partition.items():
         name = find_name(column, [field.name for field in (*stored, *new)])
         # Were it added, the rows that this run is meant to replace would be null in it, and would stay.
-        if head is not None and name not in stored_names and (head.count_rows() or not target.merge_schema):
+        is_missing = head is not None and name not in stored_names and not target.increment
+        if head is not None and is_missing and (head.count_rows() or not target.merge_schema):
             raise JobError(
                 f"{location.uri} has no partition column {column!r}. {choices(column, stored_names)}"
             )
@@ -103,14 +107,15 @@ def _match(result: Sequence[pa.Field], target: Target, location: Location) -> De
         values[name] = typed_value(value, next(field for field in (*stored, *new) if field.name == name))
 
     if head is not None:
-        if new and not target.merge_schema:
+        unasked = [field.name for field in new if not (target.increment and field.name == increment.COLUMN)]
+        if unasked and not target.merge_schema:
             raise JobError(
-                f"{location.uri} has no column {', '.join(repr(field.name) for field in new)}. "
+                f"{location.uri} has no column {', '.join(map(repr, unasked))}. "
                 "Set merge_schema to add it, or leave it out of the result."
             )
         new = [field.with_nullable(True) for field in new]
     for field in stored:
-        if field.name not in filled_by and field.name not in values:
+        if field.name not in (*filled_by, *values, increment.COLUMN):
             if not field.nullable:
                 raise JobError(f"The result lacks column {field.name!r}, which {location.uri} requires.")
             log.warning(

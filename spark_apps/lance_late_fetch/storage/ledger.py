@@ -5,11 +5,12 @@ An attempt stores its receipt before it commits, and again afterwards with the v
 """
 
 import base64
+import contextlib
 import json
 import re
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from enum import Enum, auto
@@ -23,13 +24,14 @@ from lance.file import LanceFileSession
 from lance_late_fetch.errors import STORE_ERRORS
 from lance_late_fetch.location import Location
 from lance_late_fetch.receipt import Receipt
-from lance_late_fetch.storage import tables
+from lance_late_fetch.storage import history, tables
 from lance_late_fetch.storage.parallel import read_each
 
 FOLDER = "_airflow_lance"
 #: The transaction property that names the attempt behind a commit.
 ATTEMPT_PROPERTY = "airflow_lance.attempt"
 
+_FIRST_READ = 4
 _RECEIPTS = f"{FOLDER}/receipts"
 _NAME = re.compile(rf"{_RECEIPTS}/(\d{{8}}T\d{{12}})-(\w+)-(\w+)-(\w+)\.json")
 
@@ -80,6 +82,8 @@ class Entry:
             return not set(mine.columns).isdisjoint(theirs.columns) and any(
                 _bits(self.footprint[fragment]) & _bits(other.footprint[fragment]) for fragment in shared
             )
+        if mine.series is not None and mine.series == theirs.series:
+            return True
         return all(theirs.partition.get(column, value) == value for column, value in mine.partition.items())
 
     def settle(self, head: lance.LanceDataset | None) -> tuple[Outcome, Receipt]:
@@ -88,11 +92,11 @@ class Entry:
             return Outcome.COMMITTED, self.receipt
         if head is None:
             return Outcome.NOT_COMMITTED, self.receipt
-        versions = {ref["version"] for ref in head.version_refs() if ref["version"] <= head.version}
+        versions = set(history.versions(head))
         later = sorted(version for version in versions if version > self.after_version)
         complete = len(later) >= head.version - self.after_version
         for version in later:
-            transaction = _transaction(head, version)
+            transaction = history.transaction(head, version)
             marks = (transaction.transaction_properties or {}) if transaction else {}
             if transaction and marks.get(ATTEMPT_PROPERTY) != self.receipt.attempt_id:
                 continue
@@ -128,13 +132,30 @@ class Ledger:
         data = {**entry.receipt.to_json(), "after_version": entry.after_version, "witness": entry.witness}
         self.put(Name.of(entry.receipt).path, {"format": 1, **data, "footprint": entry.footprint})
 
+    def delete_staged(self, paths: Iterable[str]) -> None:
+        """Lance's cleanup would take a week to remove them."""
+        for path in paths:
+            self.files.delete_file(f"data/{path}")
+
     def withdraw(self, entry: Entry) -> None:
         self.files.delete_file(Name.of(entry.receipt).path)
 
     def entries(self, wanted: Callable[[Name], bool] = lambda _: True) -> list[Entry]:
         """In the order in which the attempts started."""
+        return self._read(self._paths(wanted))
+
+    def newest_first(self) -> Iterator[Entry]:
+        """Reads little more than what is asked for."""
+        paths, count = self._paths(lambda _: True), _FIRST_READ
+        while paths:
+            yield from reversed(self._read(paths[-count:]))
+            paths, count = paths[:-count], 2 * count
+
+    def _paths(self, wanted: Callable[[Name], bool]) -> list[str]:
         matches = map(_NAME.fullmatch, sorted(self.files.list(_RECEIPTS)))
-        paths = [match[0] for match in matches if match and wanted(Name(*match.groups()))]
+        return [match[0] for match in matches if match and wanted(Name(*match.groups()))]
+
+    def _read(self, paths: list[str]) -> list[Entry]:
         found = filter(None, read_each(self.location, self.get, paths))
         return [
             Entry(Receipt.from_json(data), data["after_version"], data["witness"], data.get("footprint", {}))
@@ -164,6 +185,14 @@ class Ledger:
             local.write_text(json.dumps(data), encoding="utf-8")
             self.files.upload_file(local, path)
 
+    def take(self, path: str) -> dict[str, Any] | None:
+        """Reads a message, and removes it."""
+        data = self.get(path)
+        if data is not None:
+            with contextlib.suppress(*STORE_ERRORS):
+                self.files.delete_file(path)
+        return data
+
     def get(self, path: str) -> dict[str, Any] | None:
         with tempfile.TemporaryDirectory() as folder:
             local = Path(folder, "file.json")
@@ -191,12 +220,3 @@ def _bits(text: str) -> int:
 
 def live_files(dataset: lance.LanceDataset) -> set[str]:
     return {file.path for fragment in dataset.get_fragments() for file in fragment.data_files()}
-
-
-def _transaction(head: lance.LanceDataset, version: int) -> lance.Transaction | None:
-    try:
-        return head.read_transaction(version)
-    except STORE_ERRORS as error:
-        if "not found" in str(error).lower():
-            return None
-        raise

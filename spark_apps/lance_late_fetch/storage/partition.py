@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from functools import reduce
 
 import lance
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.job import PartitionValue
+from lance_late_fetch.job import PartitionValue, partition_text
 from lance_late_fetch.storage.arrow_types import is_text, plain_type
 from lance_late_fetch.storage.conform import conform
 from lance_late_fetch.storage.fetch import ADDRESS, OFFSET_MASK, addresses_of
@@ -64,7 +64,7 @@ def typed_value(value: PartitionValue, field: pa.Field) -> pa.Scalar:
             f"Partition column {field.name!r} is {field.type}. "
             "Partition by a string, integer, boolean, date or timestamp column."
         )
-    text = value.isoformat() if isinstance(value, date) else str(value)
+    text = partition_text(value)
     try:
         if is_text(kind):
             return pa.scalar(text, kind)

@@ -8,6 +8,7 @@ from lance.fragment import FragmentMetadata
 from lance.schema import LanceSchema
 
 from lance_late_fetch.errors import JobError, TransientError
+from lance_late_fetch.increment import Increment
 from lance_late_fetch.receipt import Receipt
 from lance_late_fetch.snapshot import Pin
 from lance_late_fetch.storage import tables
@@ -16,6 +17,7 @@ from lance_late_fetch.storage.commit import commit
 from lance_late_fetch.storage.destination import Destination
 from lance_late_fetch.storage.ledger import Footprint
 from lance_late_fetch.storage.replaced_rows import Planned, Remover, changed_since
+from lance_late_fetch.storage.series import require_unmoved
 from lance_late_fetch.storage.write import Staged, layout_of, write_files
 
 
@@ -37,7 +39,7 @@ class Publication:
 
     @property
     def files(self) -> list[str]:
-        return [file.path for fragment in self.fragments for file in fragment.files]
+        return [file.path for task in self.staged for file in task.files]
 
 
 def publish(publication: Publication) -> Receipt:
@@ -77,6 +79,13 @@ class _Replacement:
     def _replacement(self, head: lance.LanceDataset) -> lance.LanceOperation.Update:
         publication, partition = self._publication, self._publication.destination.partition
         self._require_layout(head.lance_schema)
+        if publication.receipt.increment:
+            increment = Increment.from_json(publication.receipt.increment)
+            require_unmoved(increment, self._location, head)
+            if not increment.is_repeat:
+                return lance.LanceOperation.Update(
+                    new_fragments=publication.fragments, inserted_rows_filter=conflict_token()
+                )
         for pin in publication.own_pins:
             if changed_since(tables.open_pinned(pin, self._location), head, partition):
                 raise JobError(

@@ -7,14 +7,13 @@ import lance
 from lance.fragment import FragmentMetadata
 
 from lance_late_fetch.job import digest
+from lance_late_fetch.storage import history
 from lance_late_fetch.storage.destination import Destination
 from lance_late_fetch.storage.parallel import read_each
 from lance_late_fetch.storage.partition import Partition
 
 #: A fragment, as it was read → the rows to remove from it, and what is left of it if anything.
 Planned = dict[str, tuple[int, FragmentMetadata | None]]
-
-_KEEPS_ROWS = (lance.LanceOperation.Rewrite,)
 
 
 @dataclass(frozen=True)
@@ -74,11 +73,9 @@ def changed_since(pinned: lance.LanceDataset, head: lance.LanceDataset, partitio
     if state(pinned) == state(head):
         return False
     numbers = range(pinned.version, head.version + 1)
-    if not set(numbers) <= {ref["version"] for ref in head.version_refs()}:
+    if not set(numbers) <= set(history.versions(head)):
         return True
     for before, after in pairwise(map(head.checkout_version, numbers)):
-        transaction = after.read_transaction(after.version)
-        compacted = transaction is not None and isinstance(transaction.operation, _KEEPS_ROWS)
-        if not compacted and state(before) != state(after):
+        if not history.is_compaction(after.read_transaction(after.version)) and state(before) != state(after):
             return True
     return False

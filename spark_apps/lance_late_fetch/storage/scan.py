@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.receipt import size_text
+from lance_late_fetch.storage.added_rows import within
 from lance_late_fetch.storage.arrow_types import is_nanosecond, is_text, plain_type, spark_type
 from lance_late_fetch.storage.conform import conform
 from lance_late_fetch.storage.fetch import ADDRESS, addresses_of, fetch_batches
@@ -156,8 +157,13 @@ class Scan:
             if stop > start:
                 scanners.append(scanner(fragments=[fragment], offset=start, limit=stop - start))
         if whole:
-            scanners.append(scanner(fragments=whole, limit=self.limit, fragment_readahead=_FRAGMENTS_AHEAD))
-        return (batch for each in scanners for batch in each.to_batches() if batch.num_rows)
+            limit = self.limit if self.table.added is None else None
+            scanners.append(scanner(fragments=whole, limit=limit, fragment_readahead=_FRAGMENTS_AHEAD))
+        batches = (batch for each in scanners for batch in each.to_batches())
+        if self.table.added is not None:  # a compacted fragment has old rows too
+            bounds = np.array(self.table.added, np.int64)
+            batches = (batch.filter(within(bounds, addresses_of(batch[ADDRESS]))) for batch in batches)
+        return (batch for batch in batches if batch.num_rows)
 
     def _shape(self, light: pa.RecordBatch, heavy: dict[str, pa.Array]) -> pa.RecordBatch:
         values = {**dict(zip(light.schema.names, light.columns, strict=True)), **heavy}

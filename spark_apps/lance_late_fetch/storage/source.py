@@ -1,6 +1,6 @@
 """A pinned table, as the planner sees it and as workers open it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 
@@ -10,8 +10,10 @@ import pyarrow as pa
 
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.location import Location
+from lance_late_fetch.measurements import Files
 from lance_late_fetch.snapshot import Pin
 from lance_late_fetch.storage import tables
+from lance_late_fetch.storage.added_rows import Bounds, added_rows, live_rows
 from lance_late_fetch.storage.arrow_types import fixed_width, has_blob, survives_spark
 from lance_late_fetch.storage.fetch import ADDRESS, BATCH_BYTES, ColumnReader, addresses_of, fetch_batches
 from lance_late_fetch.storage.parallel import read_each
@@ -29,6 +31,12 @@ class Table:
 
     pin: Pin
     location: Location
+    #: Where the rows are, if the pin exposes only those added since a version.
+    added: Bounds | None = None
+
+    @classmethod
+    def of(cls, pin: Pin, location: Location) -> "Table":
+        return cls(pin, location, added_rows(pin, location))
 
     def open(self) -> lance.LanceDataset:
         if self.pin.commit_id is None:  # nothing would tell a cached table from a recreated one
@@ -37,7 +45,9 @@ class Table:
 
     def fragment_rows(self) -> tuple[np.ndarray, np.ndarray]:
         """The fragments' ids and physical rows, listed once per process rather than once per task."""
-        return _fragment_rows(self.open())
+        ids, rows = _fragment_rows(self.open())
+        wanted = slice(None) if self.added is None else np.isin(ids, np.array(self.added, np.int64) >> 32)
+        return ids[wanted], rows[wanted]
 
     def reader(self, column: str, derived: dict[str, str] | None = None) -> ColumnReader:
         return ColumnReader(self.open(), self.location, column, derived)
@@ -86,8 +96,10 @@ class Source:
     def __init__(self, name: str, table: Table, always_heavy: Iterable[str] = ()) -> None:
         self.name, self.table = name, table
         dataset = tables.open_pinned(table.pin, table.location)
-        fragments = [f for f in dataset.get_fragments() if f.physical_rows > f.num_deletions]
-        self.rows = sum(f.physical_rows - f.num_deletions for f in fragments)
+        rows = live_rows(dataset, table.added)
+        fragments = [fragment for fragment in dataset.get_fragments() if fragment.fragment_id in rows]
+        self.rows = sum(rows.values())
+        self.files = fragments_of(name, fragments)
         survey = np.concatenate(
             [np.empty(0, np.int64), *read_each(table.location, _survey, _telling(fragments))]
         )
@@ -133,6 +145,14 @@ class Source:
         return Column(self.name, field, average, average > HEAVY_BYTES or stored.max() > _HUGE_VALUE)
 
 
+def fragments_of(table: str, fragments: Sequence[lance.LanceFragment]) -> Files:
+    return Files(table, len(fragments), sum(map(_size, fragments)))
+
+
+def _size(fragment: lance.LanceFragment) -> int:
+    return sum(file.file_size_bytes or 0 for file in fragment.data_files())
+
+
 def _survey(fragment: lance.LanceFragment) -> np.ndarray:
     return addresses_of(fragment.to_table([], limit=_SURVEYED_ROWS, with_row_address=True)[ADDRESS])
 
@@ -141,7 +161,7 @@ def _telling(fragments: list[lance.LanceFragment]) -> list[lance.LanceFragment]:
     """The oldest, the newest, and the one with the widest rows: a column may be null in the others."""
 
     def row_bytes(fragment: lance.LanceFragment) -> float:
-        return sum(f.file_size_bytes or 0 for f in fragment.data_files()) / fragment.physical_rows
+        return _size(fragment) / fragment.physical_rows
 
     if len(fragments) <= _SAMPLED_FRAGMENTS:
         return fragments

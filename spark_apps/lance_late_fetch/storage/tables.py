@@ -52,6 +52,14 @@ def open_pinned(pin: Pin, location: Location) -> lance.LanceDataset:
     return dataset
 
 
+def is_same_table(pin: Pin, location: Location) -> bool | None:
+    """Whether a pin was made of the table that is there now. None if its version was cleaned away."""
+    dataset = open_if_exists(location, pin.version)
+    if dataset is None:
+        return None if pin.version < open_latest(location).version else False
+    return pin.commit_id in (None, commit_id(dataset))
+
+
 def pin_version(
     location: Location,
     *,
@@ -104,8 +112,14 @@ def protected_versions(dataset: lance.LanceDataset) -> set[int]:
     return tagged | {branch["parent_version"] for branch in dataset.branches.list().values()}
 
 
-def store_error(doing: str, error: BaseException, location: Location) -> TransientError:
-    return TransientError(f"{doing}: {redact(brief(error), secrets_in(location.options))}")
+def version_times(dataset: lance.LanceDataset) -> dict[int, datetime]:
+    # Lance gives each time in the machine's zone, without saying so.
+    return {v["version"]: cast(datetime, v["timestamp"]).astimezone(UTC) for v in dataset.versions()}
+
+
+def store_error(doing: str, error: BaseException, *locations: Location) -> TransientError:
+    secrets = [secret for location in locations for secret in secrets_in(location.options)]
+    return TransientError(f"{doing}: {redact(brief(error), secrets)}")
 
 
 def _tagged_version(dataset: lance.LanceDataset, tag: str) -> int:
@@ -118,8 +132,7 @@ def _tagged_version(dataset: lance.LanceDataset, tag: str) -> int:
 
 
 def _version_at(dataset: lance.LanceDataset, asof: datetime) -> int:
-    # Lance gives each time in the machine's zone, without saying so.
-    times = {v["version"]: cast(datetime, v["timestamp"]).astimezone(UTC) for v in dataset.versions()}
+    times = version_times(dataset)
     version = max((number for number, time in times.items() if time <= asof), default=None)
     if version is None:
         raise JobError(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import lance
 import pyarrow as pa
-from lance.fragment import FragmentMetadata, write_fragments
+from lance.fragment import DataFile, FragmentMetadata, write_fragments
 from lance.schema import LanceSchema
 
 from lance_late_fetch.errors import STORE_ERRORS, TransientError
@@ -35,11 +35,20 @@ class Staged:
     rows_received: int
     #: Differs from the rows received if a transform adds or drops rows.
     rows_produced: int
-    fetched_bytes: int = 0
+    #: (address column, source column) → the bytes taken.
+    fetched: dict[tuple[str, str], int]
+
+    @property
+    def fetched_bytes(self) -> int:
+        return sum(self.fetched.values())
 
     @property
     def rows(self) -> int:
         return sum(fragment.physical_rows for fragment in self.fragments)
+
+    @property
+    def files(self) -> list[DataFile]:
+        return [file for fragment in self.fragments for file in fragment.files]
 
 
 def stage(
@@ -47,19 +56,22 @@ def stage(
     assembler: Assembler,
     destination: Destination,
     transform: Callable[[Rows], Rows] | None = None,
+    on_progress: Callable[[int, int], None] = lambda rows, size: None,
 ) -> Staged:
-    produced = 0
+    done = produced = 0
 
     def arranged() -> Iterator[pa.RecordBatch]:
-        nonlocal produced
+        nonlocal done, produced
         for assembled in assembler.assemble(batches):
             rows = transform(assembled) if transform else assembled
             produced += rows.count
             if rows.count:
                 yield from destination.arrange(rows.columns, rows.count)
+            done += assembled.count
+            on_progress(done, sum(assembler.fetched.values()))
 
     fragments, schema = write_files(arranged(), destination)
-    return Staged(fragments, layout_of(schema), assembler.rows_received, produced, assembler.fetched_bytes)
+    return Staged(fragments, layout_of(schema), assembler.rows_received, produced, assembler.fetched)
 
 
 def write_files(

@@ -1,0 +1,80 @@
+"""Lance tables as Airflow assets."""
+
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from os import PathLike
+from typing import Any
+from urllib.parse import quote
+
+from airflow.sdk import Asset, AssetAlias, AssetWatcher, Context
+
+from airflow_lance.triggers import LanceChangeTrigger
+from lance_late_fetch.location import clean_uri
+from lance_late_fetch.receipt import Receipt
+from lance_late_fetch.snapshot import Pin
+
+__all__ = ["lance_asset", "watched_lance_asset"]
+
+
+def lance_asset(uri: str) -> Asset:
+    """The table, as this provider's operators declare it. Each run that publishes to it is an event."""
+    return _asset("lance", uri)
+
+
+def watched_lance_asset(
+    uri: str, *, lance_conn_id: str | None = None, poll_interval: float | timedelta = 60
+) -> Asset:
+    """The table, with an event whenever anyone changes its rows. It needs Airflow's triggerer.
+
+    It is another asset than `lance_asset`, since Airflow drops an asset's watchers whenever it parses a
+    task that declares the asset without them.
+    """
+    seconds = poll_interval.total_seconds() if isinstance(poll_interval, timedelta) else float(poll_interval)
+    if seconds <= 0:
+        raise ValueError(f"poll_interval is {poll_interval!r}. Give a positive number of seconds.")
+    trigger = LanceChangeTrigger(uri=clean_uri(uri), lance_conn_id=lance_conn_id, poll_interval=seconds)
+    return _asset("lance-watch", uri, AssetWatcher("lance", trigger))
+
+
+def declare(declared: list[Any], uris: Iterable[object]) -> None:
+    """Adds tables to a task's inlets or outlets, unless only a run can tell their URIs."""
+    known = [uri for uri in uris if isinstance(uri, str | PathLike) and str(uri).strip() not in ("", "None")]
+    for asset in (lance_asset(str(uri)) for uri in known if "{{" not in str(uri) and "{%" not in str(uri)):
+        if asset not in declared:
+            declared.append(asset)
+
+
+def announce(context: Context, outlets: Iterable[Any], receipt: Receipt) -> None:
+    """Says in each outlet's event what was published."""
+    if (events := context.get("outlet_events")) is None:
+        return
+    extra: dict[str, Any] = {
+        "uri": receipt.target_uri,
+        "version": receipt.target_version,
+        "commit_id": receipt.target_commit_id,
+        "partition": receipt.partition,
+        "columns": receipt.columns,
+        "rows": receipt.rows,
+    }
+    for outlet in outlets:
+        if isinstance(outlet, Asset):
+            events[outlet].extra = extra | events[outlet].extra
+        elif isinstance(outlet, AssetAlias):
+            events[outlet].add(lance_asset(receipt.target_uri), extra)
+
+
+def announced_pin(context: Context, uri: str) -> Pin | None:
+    """The newest version of a table among the events that started the run."""
+    events = (event for group in (context.get("triggering_asset_events") or {}).values() for event in group)
+    extras = (e.extra.get("payload") if e.extra.get("from_trigger") else e.extra for e in events if e.extra)
+    pins = [
+        Pin.from_json(x) for x in extras if isinstance(x, Mapping) and x.get("uri") == uri and "version" in x
+    ]
+    return max(pins, key=lambda pin: pin.version, default=None)
+
+
+def _asset(prefix: str, uri: str, *watchers: AssetWatcher) -> Asset:
+    """In a scheme of its own: a task fails if its asset has the name or URI of another one."""
+    cleaned = clean_uri(uri)
+    name = f"{prefix}+{quote(cleaned if '://' in cleaned else f'file://{cleaned}', safe=':/+=')}"
+    return Asset(name, name, group="lance", watchers=list(watchers))

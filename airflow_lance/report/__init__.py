@@ -1,0 +1,1 @@
+"""The run report: what it holds, its page, and how Airflow's UI reaches it."""

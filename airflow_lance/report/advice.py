@@ -1,0 +1,69 @@
+"""What a run's figures suggest. docs/tuning.md has the thresholds."""
+
+from collections.abc import Iterator
+
+from airflow_lance.report.contents import Report
+from lance_late_fetch.measurements import Files, Join, Stage
+from lance_late_fetch.receipt import size_text
+
+_SKEW = 4
+_NOTABLE_SECONDS = 10
+_NOTABLE_ROWS = 100_000
+_FANOUT = 2
+_MANY_FILES = 100
+_SMALL_FILE_BYTES = 8 << 20
+
+
+def advice(report: Report) -> list[str]:
+    measured = report.measurements
+    if measured is None:
+        return []
+    lines = [
+        f"Heavy column in a shuffle: the query needs the bytes of {column} after rows have moved. Join, group or "
+        "sort by a hash of it, and compute other functions of it in a subquery on the table."
+        for column in measured.shuffled_columns
+    ]
+    lines += [line for number, stage in enumerate(measured.stages, 1) for line in _skew(number, stage)]
+    lines += [line for join in measured.joins for line in _fanout(join)]
+    lines += [line for files in measured.files for line in _small_files(files)]
+    if measured.spilled_bytes:
+        lines.append(
+            f"Spill: Spark wrote {size_text(measured.spilled_bytes)} to disk for want of memory. Raise "
+            "spark.sql.shuffle.partitions or executor_memory."
+        )
+    return lines
+
+
+def _skew(number: int, stage: Stage) -> Iterator[str]:
+    if stage.most_rows >= max(_NOTABLE_ROWS, _SKEW * stage.median_rows):
+        yield (
+            f"Skew: one task of stage {number} got {stage.most_rows:,} rows, and the median task "
+            f"{stage.median_rows:,}. One key has very many rows, often null or a default. Filter it out, or add "
+            "a column to the key."
+        )
+    elif stage.slowest_seconds >= max(_NOTABLE_SECONDS, _SKEW * stage.median_seconds):
+        yield (
+            f"Skew: the slowest task of stage {number} took {stage.slowest_seconds:.1f} s, and the median task "
+            f"{stage.median_seconds:.1f} s. Look for a few very large values, or for a slow machine."
+        )
+
+
+def _fanout(join: Join) -> Iterator[str]:
+    # An outer join can give the rows of both sides without repeating one.
+    if join.rows > _FANOUT * max(join.left_rows, join.right_rows, 1):
+        yield (
+            f"A join multiplies rows: {join.left_rows:,} and {join.right_rows:,} rows gave {join.rows:,}. Its key "
+            "repeats on both sides. If that is not meant, make one side unique, and guard it with "
+            "Checks(max_fanout=...)."
+        )
+
+
+def _small_files(files: Files) -> Iterator[str]:
+    if files.count >= _MANY_FILES and files.bytes < files.count * _SMALL_FILE_BYTES:
+        kind, remedy = (
+            ("fragments", "Run LanceMaintenanceOperator on it.")
+            if files.is_lance
+            else ("Parquet files", "Write it as fewer.")
+        )
+        size = size_text(files.bytes / files.count)
+        yield f"Many small files: {files.table} has {files.count:,} {kind} of {size} on average. {remedy}"

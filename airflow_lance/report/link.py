@@ -1,0 +1,49 @@
+"""The task's link to its report."""
+
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlencode
+
+from airflow.sdk import BaseOperator, BaseOperatorLink
+from airflow.sdk.bases.xcom import BaseXCom
+from airflow.sdk.configuration import conf
+from airflow.sdk.log import redact  # type: ignore[attr-defined]
+from pydantic import TypeAdapter
+
+from airflow_lance.report.contents import Report
+
+XCOM_KEY = "lance_report"
+URL_PREFIX = "/lance"
+
+
+class RunReportLink(BaseOperatorLink):
+    name = "Run report"
+
+    def get_link(self, operator: BaseOperator, *, ti_key: Any) -> str:
+        if not getattr(operator, "has_report", False):
+            return ""
+        base = (conf.get("api", "base_url", fallback=None) or "").rstrip("/")
+        return f"{base}{URL_PREFIX}/report?{urlencode(_identity(ti_key))}"
+
+
+def keep(report: Report, task_instance: Any) -> None:
+    """In Airflow's database, past any XCom backend, since the API server reads nothing else."""
+    measured = report.measurements
+    masked = replace(
+        report,
+        query=str(redact(report.query)),
+        parameters={name: str(redact(value, name)) for name, value in report.parameters.items()},
+        error=report.error and str(redact(report.error)),
+        measurements=measured and replace(measured, plan=[str(redact(line)) for line in measured.plan]),
+    )
+    BaseXCom.set(XCOM_KEY, TypeAdapter(Report).dump_python(masked, mode="json"), **_identity(task_instance))
+
+
+def _identity(instance: Any) -> dict[str, Any]:
+    map_index = -1 if instance.map_index is None else instance.map_index
+    return {
+        "dag_id": instance.dag_id,
+        "run_id": instance.run_id,
+        "task_id": instance.task_id,
+        "map_index": map_index,
+    }

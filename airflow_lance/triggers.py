@@ -1,0 +1,101 @@
+"""Waiting for data in Airflow's triggerer."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any
+
+from airflow.triggers.base import BaseEventTrigger, BaseTrigger, TriggerEvent
+from asgiref.sync import sync_to_async
+
+from airflow_lance.hooks import LanceHook
+from lance_late_fetch.errors import JobError, TransientError
+from lance_late_fetch.job import digest
+from lance_late_fetch.snapshot import Pin
+
+_SEEN = "lance_seen"
+
+
+def look(
+    uri: str, conn_id: str | None, seen: Pin | None, wanted: dict[str, Any] | None
+) -> tuple[Pin | None, bool]:
+    """The pin of the latest version, and whether it is what is waited for."""
+    from lance_late_fetch.storage import arrival
+
+    location = LanceHook(conn_id).location(uri)
+    latest, is_there = arrival.look(location, seen, arrival.MatchingRows(**wanted) if wanted else None)
+    return latest and replace(latest, conn_id=conn_id or None), is_there
+
+
+class _PollingTrigger(BaseTrigger):
+    def __init__(self, *, uri: str, lance_conn_id: str | None = None, poll_interval: float = 60) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.uri, self.lance_conn_id, self.poll_interval = uri, lance_conn_id, poll_interval
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        arguments = {
+            "uri": self.uri,
+            "lance_conn_id": self.lance_conn_id,
+            "poll_interval": self.poll_interval,
+        }
+        return f"{type(self).__module__}.{type(self).__qualname__}", arguments
+
+    async def _look(self, seen: Pin | None, wanted: dict[str, Any] | None = None) -> tuple[Pin | None, bool]:
+        """An outage of the store only prolongs the wait."""
+        try:
+            return await sync_to_async(look, thread_sensitive=False)(
+                self.uri, self.lance_conn_id, seen, wanted
+            )
+        except TransientError as error:
+            self.log.warning("%s", error)
+            return seen, False
+
+
+class LanceChangeTrigger(_PollingTrigger, BaseEventTrigger):
+    """Fires with a pin whenever a table's rows change, and at its first sight of a table with rows.
+
+    It watches one asset, in whose state it keeps the version that it saw last.
+
+    :param uri: The table.
+    :param lance_conn_id: Its connection. Local paths need none.
+    :param poll_interval: Seconds between two looks.
+    """
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        store, key = self.asset_state_store, f"{_SEEN}:{digest(self.uri)}"
+        stored = await store.aget(key) if store else None
+        seen = Pin.from_json(stored) if isinstance(stored, dict) else None
+        while True:
+            latest, is_changed = await self._look(seen)
+            if latest and is_changed:
+                yield TriggerEvent(latest.to_json())
+            await asyncio.sleep(self.poll_interval)
+            # Airflow has stored the event by now, so a triggerer that dies repeats it rather than loses it.
+            if store and latest and latest != seen:
+                await store.aset(key, latest.to_json())
+            seen = latest
+
+
+class LanceSensorTrigger(_PollingTrigger):
+    """What a sensor defers to. It fires once, with a pin or an error."""
+
+    def __init__(self, *, seen: dict[str, Any] | None, wanted: dict[str, Any] | None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.seen, self.wanted = seen, wanted
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        path, arguments = super().serialize()
+        return path, arguments | {"seen": self.seen, "wanted": self.wanted}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        seen = Pin.from_json(self.seen) if self.seen else None
+        while True:
+            try:
+                seen, is_there = await self._look(seen, self.wanted)
+            except JobError as error:
+                yield TriggerEvent({"error": str(error)})
+                return
+            if seen and is_there:
+                yield TriggerEvent({"pin": seen.to_json()})
+                return
+            await asyncio.sleep(self.poll_interval)

@@ -1,0 +1,126 @@
+"""Spark's own figures for a job."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from pyspark import SparkContext
+from pyspark.sql import DataFrame, SparkSession
+
+from lance_late_fetch.catalyst import jvm
+from lance_late_fetch.catalyst.jvm import Node
+from lance_late_fetch.measurements import Join, Stage
+
+#: Just under a half, since at a half Spark takes the slower of two tasks.
+_QUANTILES = (0.4999, 1.0)
+_ROW_METRICS = ("numOutputRows", "recordsRead", "pythonNumRowsReceived")
+
+
+@dataclass(frozen=True)
+class RunningStage:
+    name: str
+    #: Since its first task started.
+    seconds: float
+    tasks: int
+    done: int
+    active: int
+
+
+@contextmanager
+def in_job_group(spark: SparkSession, job_group: str) -> Iterator[None]:
+    context = spark.sparkContext._jsc
+    names = ("spark.jobGroup.id", "spark.job.description", "spark.job.interruptOnCancel")
+    before = {name: context.getLocalProperty(name) for name in names}
+    context.setJobGroup(job_group, "Plan")
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            context.setLocalProperty(name, value)
+
+
+def stages(spark: SparkSession, job_group: str) -> list[Stage]:
+    """The stages of a job group in which a task has finished."""
+    context = spark.sparkContext._jsc.sc()
+    context.listenerBus().waitUntilEmpty()
+    gateway: Node = SparkContext._gateway
+    quantiles = gateway.new_array(gateway.jvm.double, len(_QUANTILES))
+    quantiles[:] = _QUANTILES
+    found = []
+    for data in _stage_data(spark, _stage_ids(spark, job_group)):
+        summary = context.statusStore().taskSummary(data.stageId(), data.attemptId(), quantiles)
+        if summary.isDefined():
+            millis = jvm.items(summary.get().executorRunTime())
+            rows = jvm.items(summary.get().shuffleReadMetrics().readRecords())
+            found.append(
+                Stage(
+                    name=_name(data),
+                    tasks=data.numCompleteTasks(),
+                    median_seconds=millis[0] / 1000,
+                    slowest_seconds=millis[1] / 1000,
+                    median_rows=int(rows[0]),
+                    most_rows=int(rows[1]),
+                    shuffle_bytes=data.shuffleWriteBytes(),
+                    spilled_bytes=data.diskBytesSpilled(),
+                )
+            )
+    return found
+
+
+def running_stages(spark: SparkSession, job_group: str) -> list[RunningStage]:
+    active = _stage_ids(spark, job_group) & set(spark.sparkContext.statusTracker().getActiveStageIds())
+    return [
+        RunningStage(
+            _name(data), _seconds(data), data.numTasks(), data.numCompleteTasks(), data.numActiveTasks()
+        )
+        for data in _stage_data(spark, active)
+    ]
+
+
+def joins(executed: DataFrame) -> list[Join]:
+    """The rows into and out of each join of a DataFrame that has been run."""
+    found: dict[int, Join] = {}
+
+    def rows_of(node: Node) -> int:
+        inputs, kind, metrics = list(map(rows_of, _inputs(node))), node.nodeName(), node.metrics()
+        metric = next((name for name in _ROW_METRICS if metrics.contains(name)), None)
+        rows = int(metrics.apply(metric).value()) if metric else sum(inputs)
+        if kind.endswith(("Join", "Product", "(skew=true)")) and len(inputs) == 2:
+            found[node.id()] = Join(kind, inputs[0], inputs[1], rows)
+        return rows
+
+    rows_of(executed._jdf.queryExecution().executedPlan())
+    return list(found.values())
+
+
+def _inputs(node: Node) -> list[Node]:
+    """Also those that adaptive execution and the cache keep out of `children`."""
+    kind = node.getClass().getSimpleName()
+    if kind == "AdaptiveSparkPlanExec":
+        return [node.executedPlan()]
+    if kind.endswith("QueryStageExec"):
+        return [node.plan()]
+    if kind == "InMemoryTableScanExec":
+        return [node.relation().cachedPlan()]
+    return [node.child()] if kind == "ReusedExchangeExec" else jvm.items(node.children())
+
+
+def _stage_ids(spark: SparkSession, job_group: str) -> set[int]:
+    tracker = spark.sparkContext.statusTracker()
+    jobs = filter(None, map(tracker.getJobInfo, tracker.getJobIdsForGroup(job_group)))
+    return {stage_id for job in jobs for stage_id in job.stageIds}
+
+
+def _stage_data(spark: SparkSession, ids: set[int]) -> list[Node]:
+    store, tracker = spark.sparkContext._jsc.sc().statusStore(), spark.sparkContext.statusTracker()
+    return [store.lastStageAttempt(number) for number in sorted(ids) if tracker.getStageInfo(number)]
+
+
+def _name(data: Node) -> str:
+    return str(data.description().get() if data.description().isDefined() else data.name())
+
+
+def _seconds(data: Node) -> float:
+    launched = data.firstTaskLaunchedTime()
+    return float(time.time() - launched.get().getTime() / 1000) if launched.isDefined() else 0.0

@@ -1,0 +1,79 @@
+"""What the driver saw of a run, for its report."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Scanned:
+    source: str
+    #: The rows that the pin exposes.
+    source_rows: int
+    #: What passed Lance's filter, and its size in Arrow as Spark got it.
+    rows: int
+    bytes: int
+    #: False if tasks were cut short, as by a LIMIT or a failure.
+    is_complete: bool
+
+
+@dataclass(frozen=True)
+class LateColumn:
+    name: str
+    fetched_bytes: int
+    #: Its sampled width times the rows scanned: an estimate of what an eager scan would have carried.
+    estimated_scan_bytes: int
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    tasks: int
+    median_seconds: float
+    slowest_seconds: float
+    #: Rows that a task read from the shuffle before it.
+    median_rows: int
+    most_rows: int
+    shuffle_bytes: int
+    spilled_bytes: int
+
+
+@dataclass(frozen=True)
+class Join:
+    kind: str
+    left_rows: int
+    right_rows: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Files:
+    """A table's fragments, or the files of a Parquet source."""
+
+    table: str
+    count: int
+    bytes: int
+    is_lance: bool = True
+
+
+@dataclass(frozen=True)
+class Measurements:
+    plan: list[str]
+    shuffled_columns: list[str]
+    scans: list[Scanned]
+    late: list[LateColumn]
+    stages: list[Stage]
+    joins: list[Join]
+    files: list[Files]
+    #: None if the run failed before the step was done.
+    query_rows: int | None
+    written_rows: int | None
+    fetched_bytes: int
+    written_bytes: int
+    written_files: int
+
+    @property
+    def shuffle_bytes(self) -> int:
+        return sum(stage.shuffle_bytes for stage in self.stages)
+
+    @property
+    def spilled_bytes(self) -> int:
+        return sum(stage.spilled_bytes for stage in self.stages)

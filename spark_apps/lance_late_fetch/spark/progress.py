@@ -1,0 +1,81 @@
+"""Says every few seconds how far a run is."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+from py4j.protocol import Py4JError
+from pyspark.sql import SparkSession
+
+from lance_late_fetch.catalyst import metrics
+from lance_late_fetch.catalyst.metrics import RunningStage
+from lance_late_fetch.location import Location
+from lance_late_fetch.receipt import size_text
+from lance_late_fetch.spark.tally import Tally
+from lance_late_fetch.spark.workers import WRITE
+from lance_late_fetch.storage.beacon import Beacon
+
+log = logging.getLogger(__name__)
+
+SECONDS_APART = 10.0
+
+
+class Progress:
+    def __init__(self, spark: SparkSession, attempt_id: str, scans: Tally, target: Location) -> None:
+        self._spark, self._attempt_id, self._scans = spark, attempt_id, scans
+        self.beacon, self.writes = Beacon(target, attempt_id, SECONDS_APART), Tally(spark)
+        self._written: dict[int, tuple[int, int]] = {}
+        self._is_writing = False
+        self._rows_to_write: int | None = None
+
+    @contextmanager
+    def logged(self) -> Iterator[None]:
+        stopped = threading.Event()
+
+        def report() -> None:
+            while not stopped.wait(SECONDS_APART):
+                with suppress(Py4JError):  # the job's own thread says what became of Spark
+                    for stage in metrics.running_stages(self._spark, self._attempt_id):
+                        log.info("%s", self._line(stage))
+
+        (thread := threading.Thread(target=report, daemon=True)).start()
+        try:
+            yield
+        finally:
+            stopped.set()
+            thread.join()
+
+    @contextmanager
+    def writing(self, rows: int | None) -> Iterator[None]:
+        self._is_writing, self._rows_to_write = True, rows
+        try:
+            yield
+        finally:
+            self._is_writing = False
+
+    def _line(self, stage: RunningStage) -> str:
+        parts, seconds, share = [], stage.seconds, stage.done / stage.tasks
+        if self._is_writing and (written := self._written_so_far())[0]:
+            (rows, size), total = written, self._rows_to_write
+            parts.append(f"{rows:,}{f' of {total:,}' if total else ''} rows, {size_text(size)} fetched")
+            share = rows / total if total else share
+        elif totals := [counts for counts in map(self._scans.total, self._scans.tasks) if counts[0]]:
+            rows, size = map(sum, zip(*totals, strict=True))
+            parts.append(f"{rows:,} rows scanned, {size_text(size)}")
+        parts.append(f"{stage.done} of {stage.tasks} tasks done")
+        if not stage.active and stage.done < stage.tasks:
+            parts.append("waiting for an executor")
+        elif 0 < share < 1:
+            parts.append(
+                f"about {timedelta(seconds=round(seconds * (1 - share) / share))} left in this stage"
+            )
+        return f"{stage.name}: {'; '.join(parts)}."
+
+    def _written_so_far(self) -> tuple[int, int]:
+        for task, counts in (self.beacon.read() | self.writes.by_task(WRITE)).items():
+            self._written[task] = max(counts, self._written.get(task, counts))
+        return sum(rows for rows, _ in self._written.values()), sum(
+            size for _, size in self._written.values()
+        )
