@@ -83,6 +83,10 @@ services:
     <<: *airflow
     command: [airflow, dag-processor]
 
+  triggerer:
+    <<: *airflow
+    command: [airflow, triggerer]
+
   # Tasks run here, and so do their Spark drivers.
   scheduler:
     <<: *airflow

@@ -24,7 +24,7 @@ def get_provider_info() -> dict[str, Any]:
                 "hook-class-name": "airflow_lance.hooks.LanceHook",
                 "hook-name": "Lance",
                 "ui-field-behaviour": {
-                    "hidden-fields": ["schema", "port"],
+                    "hidden-fields": ["schema"],
                     "relabeling": {
                         "host": "Endpoint",
                         "login": "Access key ID",
@@ -32,6 +32,8 @@ def get_provider_info() -> dict[str, Any]:
                     },
                     "placeholders": {
                         "host": "Empty for AWS, or such as https://minio.example.com:9000",
+                        # Airflow's UI sends an empty port as 0, and then refuses to test the connection.
+                        "port": "The Test button needs one: 443 for AWS",
                         "extra": '{"any_other_lance_storage_option": "value"}',
                     },
                 },

@@ -170,29 +170,31 @@ class Airflow:
     def __init__(self, home, **environment):
         self.home, port = home, free_port()
         self.url = f"http://127.0.0.1:{port}"
-        self.env = airflow_environment(
-            home,
-            AIRFLOW__API__HOST="127.0.0.1",
-            AIRFLOW__API__PORT=str(port),
-            AIRFLOW__API__BASE_URL=self.url,
-            AIRFLOW__API_AUTH__JWT_SECRET="a dummy secret that is long enough for the signature algorithm!!!",
-            AIRFLOW__CORE__EXECUTOR="LocalExecutor",
-            AIRFLOW__CORE__PARALLELISM="3",
-            AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS="true",
-            AIRFLOW__CORE__TEST_CONNECTION="Enabled",
-            AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL="3600",
-            AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE="false",
-            AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL="2",
-            **environment,
+        self.env = (
+            airflow_environment(
+                home,
+                AIRFLOW__API__HOST="127.0.0.1",
+                AIRFLOW__API__PORT=str(port),
+                AIRFLOW__API__BASE_URL=self.url,
+                AIRFLOW__API_AUTH__JWT_SECRET="a dummy secret that is long enough for the signature algorithm!!!",
+                AIRFLOW__CORE__EXECUTOR="LocalExecutor",
+                AIRFLOW__CORE__PARALLELISM="3",
+                AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS="true",
+                AIRFLOW__CORE__TEST_CONNECTION="Enabled",
+                AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL="3600",
+                AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE="false",
+                AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL="2",
+            )
+            | environment
         )
 
     @contextlib.contextmanager
-    def started(self, dags):
+    def started(self, dags, *more_parts):
         self.cli("db", "migrate")
         with contextlib.closing(sqlite3.connect(self.home / "airflow.db")) as database:
             database.execute("PRAGMA journal_mode=WAL")
         with contextlib.ExitStack() as stack:
-            for part in (["api-server"], ["scheduler", "--skip-serve-logs"], ["dag-processor"]):
+            for part in (["api-server"], ["scheduler", "--skip-serve-logs"], ["dag-processor"], *more_parts):
                 command = [sys.executable, "-m", "airflow", *part]
                 stack.enter_context(running(command, self.home / f"{part[0]}.log", self.env))
             self._token = wait_for(lambda: get_json(f"{self.url}/auth/token"), "the API server")[

@@ -1,5 +1,6 @@
 """The Spark operator, with a real spark-submit. A script in its place plays the clusters that cannot run here."""
 
+import logging
 import os
 import sys
 import threading
@@ -9,10 +10,15 @@ import lance
 import psutil
 import pytest
 from airflow.providers.apache.spark.hooks.spark_submit import SparkSubmitHook
-from airflow.sdk import DAG
+from airflow.sdk import DAG, Asset
 from airflow.sdk.exceptions import AirflowFailException
 
-from airflow_lance.operators import LanceLateFetchSparkOperator
+from airflow_lance.assets import lance_asset
+from airflow_lance.operators import (
+    LanceAddColumnsOperator,
+    LanceLateFetchSparkOperator,
+    LanceSnapshotOperator,
+)
 from lance_late_fetch import handover
 from lance_late_fetch.errors import TransientError
 from tests import s3
@@ -63,6 +69,9 @@ def test_retry_returns_the_receipt_without_spark_and_a_clear_needs_spark(job, sp
         ({"replace_partition": {"ds": None}}, "no logical date"),
         ({"overwrite": "True"}, "exactly one way to write"),
         ({"replace_partition": None, "overwrite": "False"}, "exactly one way to write"),
+        ({"incremental": "True"}, "exactly one way to write"),
+        ({"incremental": True, "replace_partition": None}, "pinned with since"),
+        ({"series": "en"}, "for an incremental run"),
         ({"allow_empty": "perhaps"}, "Give True or False"),
         ({"parameters": {"p": {}}}, "parameter 'p' is a dict"),
         ({"deploy_mode": "cluster"}, "Only YARN and Kubernetes"),
@@ -234,3 +243,24 @@ def test_each_table_has_its_own_connection_and_templates_hold_no_secret(monkeypa
     rendered = repr([getattr(task, name) for name in task.template_fields])
     assert "dummy" not in rendered
     assert handover.SECRETS_VARIABLE not in rendered
+
+
+def test_tables_are_declared_as_assets_unless_a_template_names_them():
+    own = Asset("s3://lake/best.lance")
+    with DAG("d"):
+        source = LanceSnapshotOperator(task_id="pin", uri="S3A://lake/my crawl.lance/")
+        job = late_fetch(source.output, "s3://lake/best.lance", outlets=[own])
+        columns = LanceAddColumnsOperator(task_id="columns", source=source.output, transform="a:b")
+    assert source.inlets == job.inlets == columns.outlets == [lance_asset("s3://lake/my crawl.lance")]
+    assert [asset.uri for asset in job.outlets] == [own.uri, "lance+s3://lake/best.lance"]
+    assert late_fetch("{{ x }}", "s3://lake/{{ ds }}").outlets == []
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_sparks_output_is_shown_on_request_or_failure(job, spark_submit, caplog, verbose):
+    caplog.set_level(logging.INFO)
+    spark_submit("print('WARN noise'); sys.exit(1)")
+    with pytest.raises(TransientError):
+        job(verbose=verbose).execute(context())
+    assert caplog.text.count("WARN noise") == 1
+    assert ("::group::" in caplog.text) != verbose

@@ -2,13 +2,17 @@ import json
 import shutil
 import time
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import lance
 import pytest
+from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_lance.hooks import LanceHook
+from airflow_lance.operators import LanceSnapshotOperator
 from tests import s3
 from tests.tasks import connect, context, crawl, lake_connection, late_fetch, pin
 
@@ -124,3 +128,56 @@ def test_hold_protects_a_version_until_it_ends(tmp_path):
     pin(table.uri, hold=timedelta(days=1))
     table.cleanup_old_versions(older_than=timedelta(0))
     assert [version["version"] for version in lance.dataset(table.uri).versions()] == [2]
+
+
+@pytest.mark.parametrize(
+    ("since", "expected"),
+    [(1, 1), (" 1 ", 1), ("0", 0), ("Target", "target"), ("None", None), ("pin", 1), ("rendered pin", 1)],
+)
+def test_since(tmp_path, since, expected):
+    earlier = pin(crawl(tmp_path).uri)
+    crawl(tmp_path, mode="append")
+    found = pin(tmp_path, since={"pin": earlier, "rendered pin": str(earlier)}.get(since, since))
+    assert (found["version"], found.get("since")) == (2, expected)
+    assert found.get("since_commit_id") == (earlier["commit_id"] if "pin" in str(since) else None)
+
+
+@pytest.mark.parametrize(
+    ("since", "message"),
+    [
+        ("yesterday", "Give a version"),
+        (-1, "Give a version"),
+        (2, "later than version 1"),
+        ({"uri": "/t", "version": 1}, "a pin of /t"),
+    ],
+)
+def test_since_that_is_wrong(tmp_path, since, message):
+    with pytest.raises(AirflowFailException, match=message):
+        pin(crawl(tmp_path).uri, since=since)
+
+
+def test_since_from_a_skipped_task_never_means_every_row(tmp_path):
+    with DAG("d"):
+        earlier = LanceSnapshotOperator(task_id="earlier", uri=crawl(tmp_path).uri)
+        task = LanceSnapshotOperator(task_id="pin", uri=str(tmp_path), since=earlier.output)
+    task.since = None
+    with pytest.raises(AirflowFailException, match="missing from XCom"):
+        task.execute({})
+
+
+def test_version_from_the_runs_events(tmp_path):
+    pins = [pin(crawl(tmp_path, mode="overwrite").uri) for _ in range(4)]
+    extras = [
+        {"from_trigger": True, "payload": pins[1]},
+        pins[0],
+        pins[2] | {"uri": "/other"},
+        {},
+        {"from_trigger": True, "payload": 7},
+    ]
+    events = {"triggering_asset_events": {"asset": [SimpleNamespace(extra=extra) for extra in extras]}}
+    task = partial(LanceSnapshotOperator, task_id="pin", uri=f"{tmp_path}/", from_event=True)
+    assert [task().execute(events), task().execute({}), task(version=3).execute(events)] == [
+        pins[1],
+        pins[3],
+        pins[2],
+    ]

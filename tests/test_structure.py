@@ -48,7 +48,7 @@ def test_only_the_catalyst_package_touches_the_jvm():
 
 
 def test_parsing_a_dag_loads_neither_lance_arrow_nor_spark():
-    code = "import sys, airflow_lance.operators; print(*{'lance', 'pyarrow', 'pyspark'} & set(sys.modules))"
+    code = "import sys, airflow_lance.operators, airflow_lance.sensors, airflow_lance.report.plugin; print(*{'lance', 'pyarrow', 'pyspark'} & set(sys.modules))"
     assert (
         subprocess.run(
             [sys.executable, "-c", code], capture_output=True, text=True, check=True

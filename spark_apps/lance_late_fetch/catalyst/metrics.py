@@ -24,7 +24,6 @@ class RunningStage:
     seconds: float
     tasks: int
     done: int
-    active: int
 
 
 @contextmanager
@@ -71,11 +70,14 @@ def stages(spark: SparkSession, job_group: str) -> list[Stage]:
 def running_stages(spark: SparkSession, job_group: str) -> list[RunningStage]:
     active = _stage_ids(spark, job_group) & set(spark.sparkContext.statusTracker().getActiveStageIds())
     return [
-        RunningStage(
-            _name(data), _seconds(data), data.numTasks(), data.numCompleteTasks(), data.numActiveTasks()
-        )
+        RunningStage(_name(data), _seconds(data), data.numTasks(), data.numCompleteTasks())
         for data in _stage_data(spark, active)
     ]
+
+
+def has_executors(spark: SparkSession) -> bool:
+    context = spark.sparkContext._jsc.sc()
+    return bool(context.isLocal() or context.getExecutorMemoryStatus().size() > 1)  # one is the driver
 
 
 def joins(executed: DataFrame) -> list[Join]:
@@ -122,5 +124,6 @@ def _name(data: Node) -> str:
 
 
 def _seconds(data: Node) -> float:
-    launched = data.firstTaskLaunchedTime()
-    return float(time.time() - launched.get().getTime() / 1000) if launched.isDefined() else 0.0
+    """Spark may record a task's start only with its next event."""
+    known = [at.get() for at in (data.firstTaskLaunchedTime(), data.submissionTime()) if at.isDefined()]
+    return float(time.time() - known[0].getTime() / 1000) if known else 0.0

@@ -57,7 +57,7 @@ class Progress:
 
     def _line(self, stage: RunningStage) -> str:
         parts, seconds, share = [], stage.seconds, stage.done / stage.tasks
-        if self._is_writing and (written := self._written_so_far())[0]:
+        if self._is_writing and ((written := self._written_so_far())[0] or self._rows_to_write):
             (rows, size), total = written, self._rows_to_write
             parts.append(f"{rows:,}{f' of {total:,}' if total else ''} rows, {size_text(size)} fetched")
             share = rows / total if total else share
@@ -65,7 +65,7 @@ class Progress:
             rows, size = map(sum, zip(*totals, strict=True))
             parts.append(f"{rows:,} rows scanned, {size_text(size)}")
         parts.append(f"{stage.done} of {stage.tasks} tasks done")
-        if not stage.active and stage.done < stage.tasks:
+        if not metrics.has_executors(self._spark):
             parts.append("waiting for an executor")
         elif 0 < share < 1:
             parts.append(
