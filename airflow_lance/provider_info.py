@@ -16,7 +16,6 @@ def get_provider_info() -> dict[str, Any]:
         "sensors": [{"integration-name": "Lance", "python-modules": ["airflow_lance.sensors"]}],
         "triggers": [{"integration-name": "Lance", "python-modules": ["airflow_lance.triggers"]}],
         "extra-links": ["airflow_lance.report.link.RunReportLink"],
-        "plugins": [{"name": "lance", "plugin-class": "airflow_lance.report.plugin.LancePlugin"}],
         "hooks": [{"integration-name": "Lance", "python-modules": ["airflow_lance.hooks"]}],
         "connection-types": [
             {

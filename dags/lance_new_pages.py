@@ -14,6 +14,11 @@ from airflow_lance.operators import LanceLateFetchSparkOperator, LanceSnapshotOp
 ROOT = os.environ.get("LANCE_EXAMPLE_ROOT", "s3://lake")
 CONNECTION = "lake" if "://" in ROOT else None
 CRAWL, PAGES = f"{ROOT}/crawl.lance", f"{ROOT}/pages.lance"
+# For the run that must leave a version's rows out, as an error may ask.
+PARAMS = {
+    "since": Param("target", type=["integer", "string"]),
+    "version": Param(None, type=["null", "integer", "string"]),
+}
 
 with DAG(
     "lance_new_pages",
@@ -21,10 +26,7 @@ with DAG(
     # Two increments at once would make one of them retry.
     max_active_runs=1,
     default_args={"retries": 2},
-    params={
-        "since": Param("target", type=["integer", "string"], description="A version, to leave rows out."),
-        "version": Param(None, type=["null", "integer", "string"], description="Empty is the latest."),
-    },
+    params=PARAMS,
     doc_md=__doc__,
 ):
     pin = LanceSnapshotOperator(
@@ -44,9 +46,20 @@ with DAG(
         incremental=True,
     )
 
-with DAG("lance_page_sizes", schedule=lance_asset(PAGES), max_active_runs=1, default_args={"retries": 2}):
+with DAG(
+    "lance_page_sizes",
+    schedule=lance_asset(PAGES),
+    max_active_runs=1,
+    default_args={"retries": 2},
+    params=PARAMS,
+):
     pin = LanceSnapshotOperator(
-        task_id="pin", uri=PAGES, lance_conn_id=CONNECTION, from_event=True, since="target"
+        task_id="pin",
+        uri=PAGES,
+        lance_conn_id=CONNECTION,
+        from_event=True,
+        since="{{ params.since }}",
+        version="{{ params.version }}",
     )
     LanceLateFetchSparkOperator(
         task_id="measure",

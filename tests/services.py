@@ -19,6 +19,7 @@ import pyspark
 SPARK_HOME = Path(pyspark.__file__).parent
 #: The tests' JVMs live for seconds, so the optimising compiler would only take a core from them.
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+PASSWORD = "a dummy password"
 
 
 def free_port():
@@ -179,7 +180,7 @@ class Airflow:
                 AIRFLOW__API_AUTH__JWT_SECRET="a dummy secret that is long enough for the signature algorithm!!!",
                 AIRFLOW__CORE__EXECUTOR="LocalExecutor",
                 AIRFLOW__CORE__PARALLELISM="3",
-                AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS="true",
+                AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS="admin:admin",
                 AIRFLOW__CORE__TEST_CONNECTION="Enabled",
                 AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL="3600",
                 AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE="false",
@@ -190,6 +191,9 @@ class Airflow:
 
     @contextlib.contextmanager
     def started(self, dags, *more_parts):
+        (self.home / "simple_auth_manager_passwords.json.generated").write_text(
+            json.dumps({"admin": PASSWORD})
+        )
         self.cli("db", "migrate")
         with contextlib.closing(sqlite3.connect(self.home / "airflow.db")) as database:
             database.execute("PRAGMA journal_mode=WAL")
@@ -197,9 +201,12 @@ class Airflow:
             for part in (["api-server"], ["scheduler", "--skip-serve-logs"], ["dag-processor"], *more_parts):
                 command = [sys.executable, "-m", "airflow", *part]
                 stack.enter_context(running(command, self.home / f"{part[0]}.log", self.env))
-            self._token = wait_for(lambda: get_json(f"{self.url}/auth/token"), "the API server")[
-                "access_token"
-            ]
+            login = {
+                "data": json.dumps({"username": "admin", "password": PASSWORD}).encode(),
+                "headers": {"Content-Type": "application/json"},
+            }
+            token = wait_for(lambda: get_json(f"{self.url}/auth/token", **login), "the API server")
+            self._token = token["access_token"]
             for dag in dags:
                 wait_for(
                     lambda dag=dag: self.query("SELECT 1 FROM serialized_dag WHERE dag_id = ?", dag), dag, 120

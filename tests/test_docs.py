@@ -29,6 +29,51 @@ def test_command_line_example(tmp_path):
     assert lance.dataset(tmp_path / "top.lance").count_rows() == 3
 
 
+def test_first_dag_and_the_pages_that_build_on_it(tmp_path):
+    later = {"new-data": "pages_per_url", "operations": "maintain_tables"}
+    script = examples("docs/first-dag.md", "sh") + examples("docs/new-data.md", "sh") * 2
+    for page, dag in later.items():
+        (tmp_path / f"{dag}.py").write_text(*examples(f"docs/{page}.md", "python"))
+        script.append(f'mv {dag}.py "$AIRFLOW_HOME/dags"; airflow dags test {dag}\n')
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    done = subprocess.run(
+        ["bash", "-ec", "".join(script)],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+    for said in (
+        "Late: crawl.html stays out of the shuffle",
+        "\nversion 1 ",
+        "\n100\n",
+        "has no rows that",
+        "Compacted 0",
+    ):
+        assert said in done.stdout
+    rows = {
+        name: lance.dataset(tmp_path / "lake" / f"{name}.lance").count_rows() for name in ("counts", "urls")
+    }
+    assert rows == {"counts": 100, "urls": 1000}
+    assert "1,000 rows" in (tmp_path / "urls.html").read_text()
+
+
+def test_troubleshooting_quotes_real_errors():
+    code = "".join(
+        path.read_text()
+        for folder in ("airflow_lance", "spark_apps")
+        for path in (ROOT / folder).rglob("*.py")
+    )
+    quoted = re.findall(
+        r"^\| `([^`]+)`",
+        (ROOT / "docs/troubleshooting.md").read_text().split("| What you see")[0],
+        re.MULTILINE,
+    )
+    assert len(quoted) > 10
+    assert [words for words in quoted if words not in re.sub(r'"\s+f?"', "", code)] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_named_tests_exist(page):
     text, tests = page.read_text(), "".join(path.read_text() for path in ROOT.glob("tests/*.py"))

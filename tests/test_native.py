@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from airflow_lance.assets import lance_asset
 from tests import s3
-from tests.services import Airflow, wait_for
+from tests.services import PASSWORD, Airflow, wait_for
 from tests.tasks import crawl, lake_connection
 
 QUIET_BROWSER = [
@@ -48,7 +48,7 @@ def airflow(tmp_path_factory, s3_endpoint, lake):
 
 
 @pytest.fixture
-def page():
+def page(airflow):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     assert chromium, "These tests need Chromium on PATH"
     with sync_playwright() as playwright:
@@ -56,6 +56,11 @@ def page():
         opened = browser.new_context(viewport={"width": 1400, "height": 1100}, locale="en-US").new_page()
         opened.set_default_timeout(90_000)
         expect.set_options(timeout=90_000)
+        opened.goto(airflow.url)
+        opened.locator("[name=username]").fill("admin")
+        opened.locator("[name=password]").fill(PASSWORD)
+        opened.get_by_role("button", name="Sign in").click()
+        expect(opened.get_by_role("link", name="Dags", exact=True).first).to_be_visible()
         yield opened
 
 

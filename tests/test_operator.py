@@ -1,6 +1,5 @@
 """The Spark operator, with a real spark-submit. A script in its place plays the clusters that cannot run here."""
 
-import logging
 import os
 import sys
 import threading
@@ -12,6 +11,7 @@ import pytest
 from airflow.providers.apache.spark.hooks.spark_submit import SparkSubmitHook
 from airflow.sdk import DAG, Asset
 from airflow.sdk.exceptions import AirflowFailException
+from structlog.testing import capture_logs
 
 from airflow_lance.assets import lance_asset
 from airflow_lance.operators import (
@@ -257,10 +257,10 @@ def test_tables_are_declared_as_assets_unless_a_template_names_them():
 
 
 @pytest.mark.parametrize("verbose", [False, True])
-def test_sparks_output_is_shown_on_request_or_failure(job, spark_submit, caplog, verbose):
-    caplog.set_level(logging.INFO)
+def test_sparks_output_is_shown_on_request_or_failure(job, spark_submit, verbose):
     spark_submit("print('WARN noise'); sys.exit(1)")
-    with pytest.raises(TransientError):
+    with capture_logs() as records, pytest.raises(TransientError):
         job(verbose=verbose).execute(context())
-    assert caplog.text.count("WARN noise") == 1
-    assert ("::group::" in caplog.text) != verbose
+    lines = [record["event"] for record in records]
+    assert lines.count("WARN noise") == 1
+    assert ("::endgroup::" in lines) != verbose

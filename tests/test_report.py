@@ -30,7 +30,7 @@ def reported(engine):
             Target(engine.target, {}, checks=checks),
         )
         try:
-            outcome = run(engine.spark, job.query, job.target, job.attempt, Credentials())
+            outcome = run(engine.spark, job.query, job.target, job.attempt, Credentials(), for_report=True)
         except JobError as error:
             outcome = error
         return gather(job, Location(engine.target), outcome)

@@ -10,10 +10,10 @@ from airflow.sdk.configuration import conf
 from airflow.sdk.log import redact  # type: ignore[attr-defined]
 from pydantic import TypeAdapter
 
+from airflow_lance.report import URL_PREFIX
 from airflow_lance.report.contents import Report
 
 XCOM_KEY = "lance_report"
-URL_PREFIX = "/lance"
 
 
 class RunReportLink(BaseOperatorLink):

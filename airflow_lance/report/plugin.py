@@ -4,7 +4,7 @@ from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
 
-from airflow_lance.report.link import URL_PREFIX
+from airflow_lance.report import URL_PREFIX
 
 
 class _LazyApp:

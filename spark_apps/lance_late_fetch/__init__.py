@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from lance_late_fetch.spark.library import fetch, publish, read
 
 __all__ = ["Checks", "fetch", "publish", "read"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:

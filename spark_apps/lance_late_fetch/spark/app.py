@@ -38,9 +38,8 @@ def main() -> int:
         if job.target is None:
             events.emit("explanation", engine.explain(spark, job.query, credentials).to_json())
         else:
-            events.emit(
-                "receipt", engine.run(spark, job.query, job.target, job.attempt, credentials).to_json()
-            )
+            receipt = engine.run(spark, job.query, job.target, job.attempt, credentials, for_report=True)
+            events.emit("receipt", receipt.to_json())
     except Exception as error:  # noqa: BLE001  Whatever it is, the launcher must hear it, without secrets.
         if not isinstance(error, LateFetchError):
             print(redact(traceback.format_exc(), credentials.secrets))

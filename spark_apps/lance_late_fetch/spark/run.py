@@ -30,7 +30,13 @@ def explain(spark: SparkSession, query: Query, credentials: Credentials) -> Expl
 
 
 def run(
-    spark: SparkSession, query: Query, target: Target | Backfill, attempt: Attempt, credentials: Credentials
+    spark: SparkSession,
+    query: Query,
+    target: Target | Backfill,
+    attempt: Attempt,
+    credentials: Credentials,
+    *,
+    for_report: bool = False,
 ) -> Receipt:
     location, started = Location(target.uri, credentials.target), time.monotonic()
     ledger, listings_path = Ledger(location), f"{FOLDER}/inputs/{attempt.run_key}.json"
@@ -45,7 +51,7 @@ def run(
             transform=query.transform,
             checks=target.checks,
             started=started,
-            on_measured=partial(_leave_measurements, ledger, attempt),
+            on_measured=partial(_leave_measurements, ledger, attempt) if for_report else None,
         )
         receipt = backfill_columns(work) if isinstance(target, Backfill) else replace_rows(work, target)
     if inputs.listings:

@@ -54,7 +54,7 @@ class Work:
     checks: Checks | None = None
     started: float = field(default_factory=time.monotonic)
     #: Gets the run's figures before its commit, or when it fails.
-    on_measured: Callable[[Measurements], None] = lambda _: None
+    on_measured: Callable[[Measurements], None] | None = None
 
 
 @dataclass
@@ -113,7 +113,8 @@ class Staging:
         work, head = self.work, open_if_exists(self.work.target)
         target = None if head is None else fragments_of("the target", head.get_fragments())
         measured = measure(work.inputs, self.plan, work.attempt.id, self._written, self.staged, target)
-        work.on_measured(measured)
+        if work.on_measured:
+            work.on_measured(measured)
         return measured
 
     def receipt(self) -> Receipt:

@@ -4,9 +4,8 @@ Each increment's receipt names all source versions that the series has published
 """
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import chain
 
 import lance
 import pyarrow.compute as pc
@@ -53,8 +52,7 @@ def _next_increment(job: Job, source: Location, target: Location) -> Job | None:
     assert job.target.series is not None
     ((name, pin),), series = job.query.increments.items(), job.target.series
     head = tables.open_if_exists(target)
-    earlier = iter(()) if head is None else _published(series, target, head)
-    last = next(earlier, None)
+    last = None if head is None else next(_published(series, target, head), None)
     published, newest = _progress(last, pin, source)
     if not published and pin.since == TARGET and head is not None and _has_unknown_rows(head, series):
         raise JobError(
@@ -67,8 +65,11 @@ def _next_increment(job: Job, source: Location, target: Location) -> Job | None:
         _require_same_job(job, last, series)
 
     missing, again = without((start, pin.version), published), None
-    if not missing and last is not None and job.attempt.try_number > 1:
-        again = _own_increment(job, pin, chain([last], earlier))
+    if not missing and head is not None and job.attempt.try_number > 1:  # it may have been cleared
+        own = (receipt.increment for receipt in _published(series, target, head, job.attempt.run))
+        again = next(
+            (Increment.from_json(found) for found in own if found and found["until"] == pin.version), None
+        )
     if again:
         start = again.since
     elif not missing and start <= end:
@@ -112,15 +113,20 @@ def _next_increment(job: Job, source: Location, target: Location) -> Job | None:
     )
 
 
-def _published(series: str, target: Location, head: lance.LanceDataset) -> Iterator[Receipt]:
+def _published(
+    series: str, target: Location, head: lance.LanceDataset, run: Mapping[str, str | int] | None = None
+) -> Iterator[Receipt]:
     """The series' increments that stand in `head`, newest first, down to the last overwrite.
+
+    With `run`, only the increments that it published.
 
     Overlapping runs commit in the order in which they started, and all of these overlap.
     """
     for entry in Ledger(target).newest_first():
         receipt = entry.receipt
         is_overwrite = not receipt.partition and not receipt.columns
-        if (is_overwrite or receipt.series == series) and _stands(entry, head):
+        is_wanted = receipt.series == series and run in (None, receipt.run)
+        if (is_overwrite or is_wanted) and _stands(entry, head):
             yield receipt
             if is_overwrite:
                 return
@@ -184,12 +190,6 @@ def _require_same_job(job: Job, last: Receipt, series: str) -> None:
             f"{last.author}. {_NEW_SERIES} To take the series over, run once with "
             f"since={last.increment['newest']['version']}."
         )
-
-
-def _own_increment(job: Job, pin: Pin, earlier: Iterable[Receipt]) -> Increment | None:
-    """What this task published before it was cleared."""
-    own = (r.increment for r in earlier if r.increment and r.run == job.attempt.run)
-    return next((Increment.from_json(found) for found in own if found["until"] == pin.version), None)
 
 
 def _has_unknown_rows(head: lance.LanceDataset, series: str) -> bool:
