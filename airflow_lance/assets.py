@@ -1,6 +1,7 @@
 """Lance tables as Airflow assets."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from os import PathLike
 from typing import Any
@@ -9,6 +10,7 @@ from urllib.parse import quote
 from airflow.sdk import Asset, AssetAlias, AssetWatcher, Context
 
 from airflow_lance.triggers import LanceChangeTrigger
+from lance_late_fetch.errors import JobError
 from lance_late_fetch.location import clean_uri
 from lance_late_fetch.receipt import Receipt
 from lance_late_fetch.snapshot import Pin
@@ -36,16 +38,21 @@ def watched_lance_asset(
     return _asset("lance-watch", uri, AssetWatcher("lance", trigger))
 
 
-def declare(declared: list[Any], uris: Iterable[object]) -> None:
-    """Adds tables to a task's inlets or outlets, unless only a run can tell their URIs."""
-    known = [uri for uri in uris if isinstance(uri, str | PathLike) and str(uri).strip() not in ("", "None")]
-    for asset in (lance_asset(str(uri)) for uri in known if "{{" not in str(uri) and "{%" not in str(uri)):
-        if asset not in declared:
-            declared.append(asset)
+def known_assets(uris: Iterable[object]) -> list[Asset]:
+    """Of the tables that a DAG's parser can name: not by a template, nor relative to a working directory."""
+    found = {}
+    for uri in (str(uri).strip() for uri in uris if isinstance(uri, str | PathLike)):
+        if "{{" not in uri and "{%" not in uri and ("://" in uri or uri.startswith("/")):
+            with suppress(JobError, ValueError):  # that is for the task to report
+                found[clean_uri(uri)] = lance_asset(uri)
+    return list(found.values())
 
 
-def announce(context: Context, outlets: Iterable[Any], receipt: Receipt) -> None:
+def announce(context: Context, outlets: list[Any], receipt: Receipt) -> None:
     """Says in each outlet's event what was published."""
+    only_adds = receipt.columns or (receipt.increment and not receipt.increment["is_repeat"])
+    if only_adds and not receipt.rows:  # no news, or a backfill that its own table starts would never end
+        outlets[:] = [outlet for outlet in outlets if outlet not in known_assets([receipt.target_uri])]
     if (events := context.get("outlet_events")) is None:
         return
     extra: dict[str, Any] = {
@@ -63,14 +70,14 @@ def announce(context: Context, outlets: Iterable[Any], receipt: Receipt) -> None
             events[outlet].add(lance_asset(receipt.target_uri), extra)
 
 
-def announced_pin(context: Context, uri: str) -> Pin | None:
-    """The newest version of a table among the events that started the run."""
+def announced_pins(context: Context, uri: str) -> list[Pin]:
+    """The versions of a table in the events that started the run, highest first."""
     events = (event for group in (context.get("triggering_asset_events") or {}).values() for event in group)
     extras = (e.extra.get("payload") if e.extra.get("from_trigger") else e.extra for e in events if e.extra)
     pins = [
         Pin.from_json(x) for x in extras if isinstance(x, Mapping) and x.get("uri") == uri and "version" in x
     ]
-    return max(pins, key=lambda pin: pin.version, default=None)
+    return sorted(pins, key=lambda pin: pin.version, reverse=True)
 
 
 def _asset(prefix: str, uri: str, *watchers: AssetWatcher) -> Asset:

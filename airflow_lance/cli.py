@@ -25,9 +25,9 @@ from airflow_lance.report.contents import gather
 from airflow_lance.report.page import render
 from lance_late_fetch import __version__
 from lance_late_fetch.checks import Checks
-from lance_late_fetch.errors import STORE_ERRORS, LateFetchError, brief
+from lance_late_fetch.errors import LateFetchError, brief
 from lance_late_fetch.explanation import Explanation
-from lance_late_fetch.job import Attempt, Backfill, Job, Query, Target, way_to_write
+from lance_late_fetch.job import Attempt, Backfill, Job, Query, Target, partition_to_replace, series_named
 from lance_late_fetch.location import Location, clean_uri
 from lance_late_fetch.receipt import Receipt
 
@@ -80,8 +80,16 @@ def run(
         raise click.UsageError(
             "Name exactly one way to write: --replace-partition, --overwrite or --incremental."
         )
-    partition, series = way_to_write(replace_partition, overwrite, incremental, series)
-    written = Target(clean_uri(target), partition, allow_empty, merge_schema, checks, series)
+    partition = partition_to_replace(replace_partition, overwrite, incremental)
+    written = Target(
+        clean_uri(target),
+        partition,
+        allow_empty,
+        merge_schema,
+        checks,
+        incremental,
+        series_named(series, partition),
+    )
     _publish(query, written, spark, report, as_json)
 
 
@@ -101,7 +109,7 @@ def add_columns(
 def _publish(
     query: Query, target: Target | Backfill, spark: SparkOptions, report: Path | None, as_json: bool
 ) -> None:
-    from lance_late_fetch.storage.series import next_increment
+    from lance_late_fetch.storage.next_increment import next_increment
 
     job, location = Job(query, target, Attempt(run={"user": getpass.getuser()})), Location(target.uri)
     try:
@@ -110,6 +118,8 @@ def _publish(
             if (narrowed := next_increment(job, Location(pin.uri), location)) is None:
                 reason = f"{name} has no rows that {target.uri} lacks."
                 click.echo(json.dumps({"rows": 0, "skipped": reason}) if as_json else reason)
+                if report:
+                    _progress(f"Nothing ran, so {report} was not written.")
                 return
             job = narrowed
         receipt = Receipt.from_json(submit(job, spark, _progress))
@@ -128,7 +138,7 @@ def _report(job: Job, target: Location, outcome: Receipt | LateFetchError, file:
             _progress(f"Advice: {line}")
         if file:
             file.write_text(render(report), encoding="utf-8")
-    except STORE_ERRORS as error:
+    except Exception as error:  # noqa: BLE001
         if file:
             _progress(f"This run has no report: {brief(error)}")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from lance_late_fetch.errors import LateFetchError
+from lance_late_fetch.errors import STORE_ERRORS, LateFetchError
 from lance_late_fetch.location import Location
 from lance_late_fetch.snapshot import Pin
 
@@ -58,7 +58,7 @@ def described(pinned: Iterable[tuple[Pin, Location]]) -> list[Described]:
     for pin, location in pinned:
         try:
             columns = {column.name: str(column.type) for column in open_pinned(pin, location).schema}
-        except LateFetchError:  # a retry may come after the version is gone
+        except (LateFetchError, *STORE_ERRORS):  # lineage must not fail a task that has published
             columns = {}
         found.append(Described(pin.uri, pin.version, columns))
     return found

@@ -8,7 +8,7 @@ from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue, XComArg
 from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowFailException
 
-from airflow_lance import assets, templated
+from airflow_lance import templated
 from airflow_lance.operators.base import LanceOperator
 from airflow_lance.triggers import LanceSensorTrigger, look
 from lance_late_fetch.errors import JobError
@@ -35,7 +35,7 @@ class _LanceSensor(LanceOperator, BaseSensorOperator):
         self.lance_conn_id = lance_conn_id
         self.deferrable = deferrable
         self._seen: Pin | None = None
-        assets.declare(self.inlets, [uri])
+        self.declare_tables(kwargs, reads=[uri])
 
     def _start(self, context: Context) -> Pin | None:
         """The version whose rows are no news."""

@@ -14,6 +14,8 @@ from lance_late_fetch.job import digest
 from lance_late_fetch.snapshot import Pin
 
 _SEEN = "lance_seen"
+#: A version counts as seen only after this, so that a triggerer that dies repeats an event rather than loses it.
+_SECONDS_TO_STORE_AN_EVENT = 10
 
 
 def look(
@@ -69,11 +71,12 @@ class LanceChangeTrigger(_PollingTrigger, BaseEventTrigger):
             latest, is_changed = await self._look(seen)
             if latest and is_changed:
                 yield TriggerEvent(latest.to_json())
-            await asyncio.sleep(self.poll_interval)
-            # Airflow has stored the event by now, so a triggerer that dies repeats it rather than loses it.
+            pause = min(self.poll_interval, _SECONDS_TO_STORE_AN_EVENT)
+            await asyncio.sleep(pause)
             if store and latest and latest != seen:
                 await store.aset(key, latest.to_json())
             seen = latest
+            await asyncio.sleep(self.poll_interval - pause)
 
 
 class LanceSensorTrigger(_PollingTrigger):

@@ -16,7 +16,7 @@ from lance_late_fetch.location import Location
 from lance_late_fetch.storage.added_rows import added_rows, live_rows, within
 from lance_late_fetch.storage.maintenance import maintain
 from lance_late_fetch.storage.tables import pin_version
-from tests.runs import published
+from tests.runs import data, published
 
 stable_or_not = pytest.mark.parametrize("stable", [False, True], ids=["addresses", "stable ids"])
 
@@ -170,3 +170,47 @@ def test_since_of_a_table_that_was_recreated(tmp_path):
     (dataset := table(tmp_path / "t")).insert(numbered(10))
     with pytest.raises(JobError, match="recreated"):
         added(dataset, earlier)
+
+
+@pytest.mark.parametrize("what", ["overwrite", "replacement", "restore", "overwrite, cleaned by the owner"])
+def test_cleanup_turns_no_refusal_into_rows(tmp_path, what):
+    location = Location(str(tmp_path))
+    dataset = lance.write_dataset(
+        pa.concat_tables([data("old", ds=ds) for ds in "ab"]), tmp_path, enable_stable_row_ids=True
+    )
+    dataset.delete("n = 1")
+    if what == "replacement":
+        published(location, "new", {"ds": "a"})
+    elif what == "restore":
+        dataset.checkout_version(1).restore()
+    else:
+        lance.write_dataset(data("new"), tmp_path, mode="overwrite")
+    (dataset := lance.dataset(tmp_path)).insert(data("later"))
+    if "owner" in what:
+        dataset.cleanup_old_versions(timedelta(0))
+    else:
+        maintain(location, compaction={}, update_indexes=False, keep_versions_for=timedelta(0))
+    with pytest.raises(JobError, match="cleaned away"):
+        added(dataset, 2, "n")
+
+
+def test_fragments_that_are_committed_by_hand(tmp_path):
+    dataset = table(tmp_path)
+    dataset.insert(numbered(10))
+    old = [fragment.metadata for fragment in dataset.get_fragments()]
+    group = lance.LanceOperation.RewriteGroup(
+        old, lance.fragment.write_fragments(dataset.to_table(), dataset)
+    )
+    dataset = lance.LanceDataset.commit(dataset, lance.LanceOperation.Rewrite([group], []), dataset.version)
+    fragment = lance.LanceFragment.create(tmp_path, numbered(11), fragment_id=1)
+    dataset = lance.LanceDataset.commit(dataset, lance.LanceOperation.Append([fragment]), dataset.version)
+    assert added(dataset, 1) == [10, 11]
+
+
+def test_histories_that_lance_cannot_follow(tmp_path):
+    legacy = table(tmp_path / "legacy", True, data_storage_version="legacy")
+    legacy.update({"text": "'x'"}, "id = 1")
+    (source := table(tmp_path / "source")).insert(numbered(10))
+    for dataset in (legacy, source.shallow_clone(tmp_path / "clone", 2)):
+        with pytest.raises(JobError, match="cannot tell"):
+            added(dataset, 1)

@@ -14,7 +14,8 @@ from lance_late_fetch.job import Attempt, Backfill, Credentials, Job, Query, Tar
 from lance_late_fetch.location import Location
 from lance_late_fetch.spark.run import run
 from lance_late_fetch.storage.ledger import Ledger
-from lance_late_fetch.storage.series import next_increment
+from lance_late_fetch.storage.maintenance import maintain
+from lance_late_fetch.storage.next_increment import next_increment
 from lance_late_fetch.storage.tables import pin_version
 from tests.tasks import crawl
 
@@ -40,8 +41,11 @@ class Pipeline:
     ):
         pin = pin_version(self.source, version=version).starting(since)
         attempt = Attempt(**attempt)
-        attempt = replace(attempt, run={"dag_id": "dag", "task_id": task, "run_id": run_id or attempt.id})
-        job = Job(Query({"t": pin}, sql), Target(self.target.uri, {}, series=series), attempt)
+        run = {"dag_id": "dag", "task_id": task, "run_id": run_id or attempt.id} if task else {"user": "cli"}
+        attempt = replace(attempt, run=run)
+        job = Job(
+            Query({"t": pin}, sql), Target(self.target.uri, {}, incremental=True, series=series), attempt
+        )
         return next_increment(job, self.source, self.target)
 
     def execute(self, job):
@@ -51,9 +55,9 @@ class Pipeline:
         job = self.plan(**options)
         return job and self.execute(job)
 
-    def rebuild(self):
-        query = Query({"t": pin_version(self.source)}, "SELECT * FROM t")
-        return self.execute(Job(query, Target(self.target.uri, {})))
+    def rebuild(self, sql="SELECT * FROM t", **options):
+        query = Query({"t": pin_version(self.source)}, sql)
+        return self.execute(Job(query, Target(self.target.uri, {}, **options)))
 
     @property
     def head(self):
@@ -62,6 +66,10 @@ class Pipeline:
     @property
     def ids(self):
         return sorted(self.head.to_table(["id"])["id"].to_pylist())
+
+
+def erase_history(location):
+    maintain(location, compaction={}, update_indexes=True, keep_versions_for=timedelta(0))
 
 
 @pytest.fixture
@@ -220,6 +228,7 @@ def test_target_with_rows_of_unknown_origin(pipeline, how):
         shutil.rmtree(f"{pipeline.target.uri}/_airflow_lance")
     else:
         crawl(pipeline.target.uri, rows=4, mode="overwrite")
+        erase_history(pipeline.target)
     pipeline.append()
     with pytest.raises(JobError, match="Run once with since="):
         pipeline.run()
@@ -228,11 +237,13 @@ def test_target_with_rows_of_unknown_origin(pipeline, how):
     assert pipeline.ids == list(range(8))
 
 
-def test_restore_of_the_target_takes_its_increments_back(pipeline):
+@pytest.mark.parametrize("then", [lambda _: None, erase_history], ids=["at once", "after maintenance"])
+def test_restore_of_the_target_takes_its_increments_back(pipeline, then):
     for _ in range(3):
         pipeline.run()
         pipeline.append()
     pipeline.head.checkout_version(1).restore()
+    then(pipeline.target)
     assert pipeline.run().rows == 12
     assert pipeline.ids == list(range(16))
 
@@ -300,7 +311,7 @@ def test_backfill_of_only_the_added_rows(pipeline):
     [
         (0, Target("out", {}), "must not replace others"),
         (1, Target("out", {"ds": "a"}), "must not replace others"),
-        (None, Target("out", {}, series="main"), "exactly one source pinned with since"),
+        (None, Target("out", {}, incremental=True), "exactly one source pinned with since"),
         ("target", Backfill("out"), "Only an incremental run"),
         ("target", None, "Only an incremental run"),
     ],
@@ -314,3 +325,49 @@ def test_table_is_no_increment_of_itself(pipeline):
     pipeline.target = pipeline.source
     with pytest.raises(JobError, match="increments of itself"):
         pipeline.plan()
+
+
+def test_overwrite_restarts_only_its_own_series(pipeline):
+    even, odd = (f"SELECT * FROM t WHERE id % 2 = {n}" for n in (0, 1))
+    pipeline.run(sql=even)
+    pipeline.run(sql=odd, series="odd")
+    pipeline.rebuild(odd, series="odd")
+    assert pipeline.run(sql=odd, series="odd") is None
+    with pytest.raises(JobError, match="since=0 to add every row"):
+        pipeline.run(sql=even)
+    pipeline.run(sql=even, since=0)
+    assert pipeline.ids == list(range(4))
+
+
+def test_another_query_on_the_command_line_must_take_over(pipeline):
+    pipeline.run(task=None)
+    edited = {"sql": "SELECT * FROM t WHERE id != 5", "task": None}
+    with pytest.raises(JobError, match="run once with since=1"):
+        pipeline.run(**edited)
+    assert pipeline.run(since=1, **edited) is None
+    pipeline.append()
+    assert pipeline.run(**edited).rows == 3
+
+
+def test_run_without_rows_lets_the_owner_clean_the_source(pipeline):
+    pipeline.append()
+    pipeline.run()
+    source = lance.dataset(pipeline.source.uri)
+    source.optimize.compact_files()
+    assert pipeline.run() is None
+    source.cleanup_old_versions(timedelta(0))
+    pipeline.append()
+    assert pipeline.run().rows == 4
+    assert pipeline.ids == list(range(12))
+
+
+def test_rebuild_that_died_blocks_nothing_after_maintenance(pipeline, before_commit):
+    pipeline.run()
+    before_commit(lambda: pytest.fail("killed"))
+    with pytest.raises(pytest.fail.Exception):
+        pipeline.rebuild()
+    for n in range(2):
+        pipeline.head.update_metadata({"n": str(n)})
+    erase_history(pipeline.target)
+    pipeline.append()
+    assert pipeline.run().rows == 4

@@ -173,3 +173,11 @@ def test_mistake_fails_at_once(tmp_path, name, options, message):
     crawl(tmp_path / "t")
     with pytest.raises(AirflowFailException, match=message):
         maintained(Path(tmp_path, name), **options)
+
+
+def test_table_whose_owner_defers_index_remaps(tmp_path):
+    table = crawl(tmp_path, max_rows_per_file=5)
+    table.create_scalar_index("id", "BTREE")
+    table.optimize.compact_files(target_rows_per_fragment=10, defer_index_remap=True)
+    assert maintained(tmp_path)["fragments_removed"] == 2
+    assert lance.dataset(tmp_path).to_table(["id"], "id = 7")["id"].to_pylist() == [7]

@@ -172,9 +172,9 @@ def test_deferred_sensors_and_the_link_to_the_report(airflow, s3_endpoint, tmp_p
     page.screenshot(path=tmp_path / "task.png")
     link.click()
     expect(page.locator("body")).to_contain_text("Published 7 rows")
-    expect(page.locator("pre")).to_contain_text(":api_token != '<b>'")
+    expect(page.locator("pre")).to_contain_text("(:api_token, '<b>')")
     expect(page.get_by_role("img")).to_be_visible()
-    assert "not-for-the-report" not in page.content()
+    assert "not-for-the-report" not in page.content() + airflow.log("awaits", run_id, "copy")
     with pytest.raises(urllib.error.HTTPError, match="401"):
         urllib.request.urlopen(page.url)
     assert page.goto(page.url.replace("task_id=copy", "task_id=day")).status == 404

@@ -245,15 +245,31 @@ def test_each_table_has_its_own_connection_and_templates_hold_no_secret(monkeypa
     assert handover.SECRETS_VARIABLE not in rendered
 
 
-def test_tables_are_declared_as_assets_unless_a_template_names_them():
-    own = Asset("s3://lake/best.lance")
+def test_tables_are_declared_as_assets_unless_the_dag_lists_its_own():
     with DAG("d"):
         source = LanceSnapshotOperator(task_id="pin", uri="S3A://lake/my crawl.lance/")
-        job = late_fetch(source.output, "s3://lake/best.lance", outlets=[own])
+        job = late_fetch(source.output, "s3://lake/best.lance")
         columns = LanceAddColumnsOperator(task_id="columns", source=source.output, transform="a:b")
     assert source.inlets == job.inlets == columns.outlets == [lance_asset("s3://lake/my crawl.lance")]
-    assert [asset.uri for asset in job.outlets] == [own.uri, "lance+s3://lake/best.lance"]
-    assert late_fetch("{{ x }}", "s3://lake/{{ ds }}").outlets == []
+    assert [asset.uri for asset in job.outlets] == ["lance+s3://lake/best.lance"]
+    for own in ([], [Asset("s3://lake/best.lance")]):
+        assert late_fetch("{{ x }}", "s3://lake/best.lance", outlets=own).outlets == own
+    for uri in ("s3://lake/{{ ds }}", "relative", "s3://key:password@lake/t", "s3://[lake/t"):
+        assert late_fetch("{{ x }}", uri).outlets == []
+
+
+def test_backfill_of_no_rows_is_no_event(tmp_path, monkeypatch):
+    spark, source = connect(monkeypatch, conn_type="spark", host="local[1]"), pin(crawl(tmp_path / "t").uri)
+    task = LanceAddColumnsOperator(
+        task_id="task",
+        source=source,
+        transform="tests.steps:declared",
+        where="id < 0",
+        conn_id=spark,
+        name="test",
+    )
+    assert task.outlets == [lance_asset(source["uri"])]
+    assert (task.execute(context())["rows"], task.outlets) == (0, [])
 
 
 @pytest.mark.parametrize("verbose", [False, True])

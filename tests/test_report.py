@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from airflow_lance.report.advice import advice
@@ -14,7 +15,7 @@ from airflow_lance.report.contents import gather
 from airflow_lance.report.page import render
 from lance_late_fetch.checks import Checks
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.job import Credentials, Job, Query, Target
+from lance_late_fetch.job import Credentials, Job, Parquet, Query, Target
 from lance_late_fetch.location import Location
 from lance_late_fetch.spark import progress
 from lance_late_fetch.spark.run import run
@@ -104,6 +105,22 @@ def test_skew(reported, engine, key, expected):
     assert kinds(reported(sql, t=engine.table(pa.table({"id": range(200_000)})))) == expected
 
 
+def test_scan_is_counted_whole_or_called_incomplete(reported, engine, tmp_path):
+    source = crawl(tmp_path / "t", rows=1000)
+    twice = reported("SELECT * FROM t WHERE id < 100 UNION ALL SELECT * FROM t WHERE id >= 700", t=source)
+    assert [(scan.rows, scan.is_complete) for scan in twice.measurements.scans] == [(400, True)]
+    assert [stage.name for stage in twice.measurements.stages].count("Fetch and write") == 1
+    pq.write_table(source.to_table(), tmp_path / "t.parquet")
+    for t in (source, Parquet(str(tmp_path / "t.parquet"))):
+        assert not re.search(r"\b0 rows|about 0 B", Page(reported("SELECT * FROM t LIMIT 5", t=t)).text)
+
+
+def test_figures_that_cannot_be_had_fail_no_run(reported, tmp_path, monkeypatch):
+    monkeypatch.setattr("lance_late_fetch.catalyst.metrics.joins", lambda _: 1 / 0)
+    report = reported("SELECT t.* FROM t JOIN t u USING (id)", t=crawl(tmp_path / "t"))
+    assert (report.receipt.rows, report.measurements) == (20, None)
+
+
 def test_slow_task_and_spill(reported, tmp_path):
     report = reported("SELECT * FROM t", t=crawl(tmp_path / "t"))
     stage = replace(report.measurements.stages[0], median_seconds=5, slowest_seconds=60, spilled_bytes=10**9)
@@ -122,7 +139,7 @@ def test_failed_run_has_a_report_in_which_text_stays_text(reported, engine):
     assert markup in report.error
     assert report.measurements.written_rows == 2
     assert page.text.count(markup) == 4  # in the error, the query, the parameter and the pushed filter
-    assert "nothing published" in page.text
+    assert "no commit seen" in page.text
     assert page.tags.isdisjoint({"script", "img", "i", "u", "link"})
     assert page.attributes.isdisjoint({"src", "href", "onerror"})
 
@@ -131,7 +148,7 @@ def test_failed_run_has_a_report_in_which_text_stays_text(reported, engine):
     ("sql", "shown"),
     [
         ("SELECT nope FROM t", "no figures"),
-        ("SELECT raise_error('stop') IS NULL AS x FROM t", "not finished"),
+        ("SELECT raise_error('stop') IS NULL AS x FROM t", "not measured"),
     ],
 )
 def test_report_of_a_run_that_ends_early(reported, tmp_path, sql, shown):

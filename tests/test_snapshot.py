@@ -170,6 +170,7 @@ def test_version_from_the_runs_events(tmp_path):
     extras = [
         {"from_trigger": True, "payload": pins[1]},
         pins[0],
+        pins[3] | {"commit_id": "of a table that was dropped"},
         pins[2] | {"uri": "/other"},
         {},
         {"from_trigger": True, "payload": 7},

@@ -5,7 +5,7 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from airflow_lance import assets, templated
+from airflow_lance import templated
 from airflow_lance.attempts import attempt_for
 from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.spark_job import LanceSparkJobOperator, pinned_uri
@@ -50,8 +50,7 @@ class LanceAddColumnsOperator(LanceSparkJobOperator):
         self.parameters = parameters
         self.read_columns = [read_columns] if isinstance(read_columns, str) else list(read_columns)
         self.checks = checks
-        for declared in (self.inlets, self.outlets):
-            assets.declare(declared, [pinned_uri(source)])
+        self.declare_tables(kwargs, reads=[pinned_uri(source)], writes=[pinned_uri(source)])
 
     def execute(self, context: Context) -> dict[str, Any]:  # type: ignore[override]
         with templated.failing_at_once():

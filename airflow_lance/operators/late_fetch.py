@@ -5,12 +5,12 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from airflow_lance import assets, templated
+from airflow_lance import templated
 from airflow_lance.attempts import attempt_for
 from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.spark_job import LanceSparkJobOperator, pinned_uri
 from lance_late_fetch.checks import Checks
-from lance_late_fetch.job import Job, Query, Target, way_to_write
+from lance_late_fetch.job import Job, Query, Target, partition_to_replace, series_named
 
 
 class LanceLateFetchSparkOperator(LanceSparkJobOperator):
@@ -32,7 +32,8 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
     :param overwrite: Replaces all the target's rows. (templated)
     :param incremental: Adds the result for the rows of a source that is pinned with `since`, unless the target
         has it already. Name one of this, `replace_partition` and `overwrite`. (templated)
-    :param series: Tells apart several jobs that add increments to one target. (templated)
+    :param series: Tells apart several jobs that add increments to one target. After an overwrite, this
+        series goes on from the version that was read. (templated)
     :param allow_empty: Lets an empty result remove rows. (templated)
     :param merge_schema: Adds the result's new columns to the target. (templated)
     :param require_late: Columns, as `html` or `crawl.html`, that fail the run if they would be shuffled.
@@ -92,8 +93,8 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
         self.allow_empty = allow_empty
         self.merge_schema = merge_schema
         self.require_late = [require_late] if isinstance(require_late, str) else list(require_late)
-        assets.declare(self.inlets, map(pinned_uri, sources.values() if isinstance(sources, Mapping) else ()))
-        assets.declare(self.outlets, [target_uri])
+        pinned = sources.values() if isinstance(sources, Mapping) else ()
+        self.declare_tables(kwargs, reads=map(pinned_uri, pinned), writes=[target_uri])
 
     def execute(self, context: Context) -> dict[str, Any]:  # type: ignore[override]
         with templated.failing_at_once():
@@ -106,19 +107,17 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
                 self.transform,
             )
             location = LanceHook(self.target_conn_id).location(self.target_uri)
-            partition, series = way_to_write(
-                self.replace_partition,
-                templated.flag(self.overwrite, "overwrite"),
-                templated.flag(self.incremental, "incremental"),
-                None if templated.is_unset(self.series) else str(self.series),
-            )
+            incremental = templated.flag(self.incremental, "incremental")
+            overwrite = templated.flag(self.overwrite, "overwrite")
+            partition = partition_to_replace(self.replace_partition, overwrite, incremental)
             target = Target(
                 location.uri,
                 partition,
                 templated.flag(self.allow_empty, "allow_empty"),
                 templated.flag(self.merge_schema, "merge_schema"),
                 self.checks and self.checks.rendered(),
-                series,
+                incremental,
+                series_named(None if templated.is_unset(self.series) else str(self.series), partition),
             )
             job = Job(query, target, attempt_for(context, self.retries, query, target))
             return self.publish_once(context, job, location).to_json()

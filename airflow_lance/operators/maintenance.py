@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from airflow_lance import assets, templated
+from airflow_lance import templated
 from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.base import LanceOperator
 from lance_late_fetch.receipt import size_text
@@ -53,7 +53,7 @@ class LanceMaintenanceOperator(LanceOperator):
         self.compaction_options = compaction_options
         self.update_indexes = update_indexes
         self.keep_versions_for = keep_versions_for
-        assets.declare(self.inlets, [uri])  # not an outlet, which would start DAGs though no row has changed
+        self.declare_tables(kwargs, reads=[uri])  # an outlet would start DAGs though no row has changed
 
     def execute(self, context: Context) -> dict[str, Any]:
         from lance_late_fetch.storage.maintenance import maintain

@@ -11,6 +11,7 @@ from airflow_lance.hooks import LanceHook
 from airflow_lance.lineage import Lineage, described
 from airflow_lance.operators.base import LanceOperator
 from lance_late_fetch.errors import JobError
+from lance_late_fetch.location import Location
 from lance_late_fetch.snapshot import parse_version
 
 
@@ -60,7 +61,7 @@ class LanceSnapshotOperator(LanceOperator):
         self.hold = hold
         # A task that was skipped gives None, which must not come to mean every row.
         self._since_is_a_task = isinstance(since, XComArg)
-        assets.declare(self.inlets, [uri])
+        self.declare_tables(kwargs, reads=[uri])
 
     def execute(self, context: Context) -> dict[str, Any]:
         from lance_late_fetch.storage import tables
@@ -73,10 +74,8 @@ class LanceSnapshotOperator(LanceOperator):
                 raise JobError(f"Give at most one of version, tag and asof, not {' and '.join(chosen)}.")
             location = LanceHook(self.lance_conn_id).location(self.uri)
             version = parse_version(self.version) if "version" in chosen else None
-            if self.from_event and not chosen and (announced := assets.announced_pin(context, location.uri)):
-                version = tables.open_pinned(announced, location).version
-            elif self.from_event and not chosen:
-                self.log.info("No asset event of this run names a version of %s.", location.uri)
+            if self.from_event and not chosen:
+                version = self._announced_version(context, location)
             pin = tables.pin_version(
                 location,
                 conn_id=self.lance_conn_id or None,
@@ -91,3 +90,18 @@ class LanceSnapshotOperator(LanceOperator):
             if self.hold:
                 self.log.info("Held until %s", tables.hold_version(pin, location, self.hold).isoformat())
         return pin.to_json()
+
+    def _announced_version(self, context: Context, location: Location) -> int | None:
+        from lance_late_fetch.storage import tables
+
+        announced = assets.announced_pins(context, location.uri)
+        if not announced:
+            self.log.info("No asset event of this run names a version of %s.", location.uri)
+            return None
+        for pin in announced:
+            if tables.is_same_table(pin, location):
+                return pin.version
+        raise JobError(
+            f"Version {announced[0].version} of {location.uri}, which this run's event names, was cleaned away, or "
+            "the table was dropped and recreated. Trigger a new run, which pins the latest version."
+        )

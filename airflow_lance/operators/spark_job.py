@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowException, AirflowSkipException
+from airflow.sdk.log import mask_secret, redact  # type: ignore[attr-defined]
 
 from airflow_lance import assets
 from airflow_lance.hooks import LanceHook
@@ -18,7 +19,7 @@ from airflow_lance.spark_hook import LateFetchSubmitHook, require_spark_connecti
 from airflow_lance.submission import Submission, prepare
 from lance_late_fetch.errors import LateFetchError, brief
 from lance_late_fetch.handover import failure_path
-from lance_late_fetch.job import Credentials, Job, Parquet
+from lance_late_fetch.job import Credentials, Job, Parquet, Value
 from lance_late_fetch.location import Location
 from lance_late_fetch.receipt import Receipt
 from lance_late_fetch.snapshot import Pin
@@ -46,6 +47,7 @@ class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
         """The target alone tells whether a run has happened: exit codes and output can be lost."""
         from lance_late_fetch.storage.ledger import Ledger
 
+        _mask_as_quoted(job.query.parameters)
         ledger = Ledger(target)
         receipt = ledger.receipt_of(job.attempt.run_key)
         sources = {name: LanceHook(pin.conn_id).location(pin.uri) for name, pin in job.query.pins.items()}
@@ -59,8 +61,8 @@ class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
                 "Try %s of this run has already published, so Spark is not started.", receipt.try_number
             )
         else:
-            require_spark_connection(self._conn_id)
             try:
+                require_spark_connection(self._conn_id)
                 job = _narrowed(job, sources, target)
                 credentials = Credentials(
                     {name: found.options for name, found in sources.items()}, target.options
@@ -144,9 +146,17 @@ def pinned_uri(source: object) -> object:
     return getattr(task, "uri", None) if isinstance(task, LanceOperator) else None
 
 
+def _mask_as_quoted(parameters: Mapping[str, Value]) -> None:
+    """A secret parameter shows again, quoted, in the plan's filters, in errors and in the report."""
+    for name, value in parameters.items():
+        for text in value if isinstance(value, list) else [value]:
+            if isinstance(text, str) and redact(text, name) != text:
+                mask_secret([text, text.replace("'", "''"), repr(text)[1:-1]])
+
+
 def _narrowed(job: Job, sources: Mapping[str, Location], target: Location) -> Job:
     from lance_late_fetch.storage import tables
-    from lance_late_fetch.storage.series import next_increment
+    from lance_late_fetch.storage.next_increment import next_increment
 
     for name, pin in job.query.pins.items():
         tables.open_pinned(pin, sources[name])  # a vanished version needs no cluster to tell

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from inspect import cleandoc
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from lance_late_fetch.errors import LateFetchError
+from lance_late_fetch.errors import LateFetchError, TransientError
 from lance_late_fetch.handover import measurements_path
 from lance_late_fetch.job import Job, Parquet
 from lance_late_fetch.location import Location
@@ -37,7 +38,9 @@ def gather(job: Job, target: Location, outcome: Receipt | LateFetchError) -> Rep
 
     query, attempt = job.query, job.attempt
     receipt = outcome if isinstance(outcome, Receipt) else None
-    measured = Ledger(target).take(measurements_path(receipt.attempt_id if receipt else attempt.id))
+    # After an error of the store, a retry may yet find this try's commit, and then needs its figures.
+    ledger, path = Ledger(target), measurements_path(receipt.attempt_id if receipt else attempt.id)
+    measured = ledger.get(path) if isinstance(outcome, TransientError) else ledger.take(path)
     given = {
         name: {"uri": s.uri} if isinstance(s, Parquet) else s.to_json() for name, s in query.sources.items()
     }
@@ -47,7 +50,7 @@ def gather(job: Job, target: Location, outcome: Receipt | LateFetchError) -> Rep
         started_at=datetime.fromisoformat(receipt.started_at) if receipt else attempt.started_at,
         target_uri=target.uri,
         sources=receipt.sources if receipt else given,
-        query=query.sql or query.job or "",
+        query=cleandoc(query.sql or query.job or ""),
         transform=query.transform,
         parameters={name: repr(value) for name, value in query.parameters.items()},
         receipt=receipt,

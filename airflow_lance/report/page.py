@@ -49,14 +49,16 @@ def _steps(report: Report) -> list[Step]:
     if measured is None:
         return []
     scans, was_written = measured.scans, measured.written_rows is not None
+    is_partial = len(scans) < len(report.sources) or not all(scan.is_complete for scan in scans)
+    was_counted = not is_partial or any(scan.rows for scan in scans)
     written_bytes = receipt.written_bytes if receipt else measured.written_bytes
     return [
         Step(
             "Scan",
-            sum(scan.rows for scan in scans),
-            sum(scan.bytes for scan in scans),
+            sum(scan.rows for scan in scans) if was_counted else None,
+            sum(scan.bytes for scan in scans) if was_counted else None,
             "from Lance to Spark",
-            is_partial=not all(scan.is_complete for scan in scans),
+            is_partial=is_partial,
         ),
         Step("Query", measured.query_rows, measured.shuffle_bytes, "shuffled"),
         Step(
@@ -71,6 +73,6 @@ def _steps(report: Report) -> list[Step]:
             "Commit",
             receipt.rows if receipt else None,
             None,
-            f"version {receipt.target_version}" if receipt else "nothing published",
+            f"version {receipt.target_version}" if receipt else "no commit seen",
         ),
     ]

@@ -14,7 +14,6 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class Increment:
-    series: str
     #: The value of COLUMN in its rows, which no other increment has.
     key: str
     since: int
@@ -27,7 +26,7 @@ class Increment:
     follows: str | None
     #: Whether it replaces what its task had published before a clear.
     is_repeat: bool
-    #: Names the query and its settings, and is the same for each of their increments.
+    #: Names the query and its parameters.
     job_hash: str
 
     def to_json(self) -> dict[str, Any]:

@@ -3,14 +3,16 @@
 import hashlib
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from typing import Any
 
 from lance_late_fetch.checks import Checks
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.increment import DEFAULT_SERIES, Increment
 from lance_late_fetch.location import clean_uri, secrets_in
+from lance_late_fetch.receipt import Receipt
 from lance_late_fetch.snapshot import TARGET, Pin
 from lance_late_fetch.user_code import checked_name
 
@@ -72,13 +74,20 @@ class Target:
     allow_empty: bool = False
     merge_schema: bool = False
     checks: Checks | None = None
-    #: The increments that the run adds to. Before it is submitted, it gets its `increment` and `partition`.
-    series: str | None = None
+    #: Before an incremental run is submitted, it gets its `increment` and `partition`.
+    incremental: bool = False
+    #: The increments that the run adds to, or that go on from its overwrite.
+    series: str = DEFAULT_SERIES
     increment: Increment | None = None
 
     @property
     def only_adds(self) -> bool:
         return self.increment is not None and not self.increment.is_repeat
+
+    def marked(self, receipt: Receipt) -> Receipt:
+        """With its place in the series."""
+        series = self.series if self.incremental or not self.partition else None
+        return replace(receipt, series=series, increment=self.increment.to_json() if self.increment else None)
 
 
 @dataclass(frozen=True)
@@ -103,6 +112,23 @@ class Attempt:
     #: Who ran it, for the receipt.
     run: Mapping[str, str | int] = field(default_factory=dict)
 
+    def receipt(
+        self, target_uri: str, rows: int, sources: dict[str, dict[str, Any]], query_hash: str
+    ) -> Receipt:
+        return Receipt(
+            target_uri=target_uri,
+            partition={},
+            rows=rows,
+            sources=sources,
+            query_hash=query_hash,
+            run=dict(self.run),
+            run_key=self.run_key,
+            task_key=self.task_key,
+            attempt_id=self.id,
+            try_number=self.try_number,
+            started_at=self.started_at.isoformat(),
+        )
+
 
 @dataclass(frozen=True)
 class Job:
@@ -113,7 +139,7 @@ class Job:
 
     @property
     def is_incremental(self) -> bool:
-        return isinstance(self.target, Target) and self.target.series is not None
+        return isinstance(self.target, Target) and self.target.incremental
 
     def __post_init__(self) -> None:
         increments = self.query.increments
@@ -177,22 +203,21 @@ def quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
-def way_to_write(
-    replace_partition: Mapping[str, object] | None,
-    overwrite: bool,
-    incremental: bool = False,
-    series: str | None = None,
-) -> tuple[dict[str, PartitionValue], str | None]:
-    """A target's partition and series. Exactly one way must be named."""
+def partition_to_replace(
+    replace_partition: Mapping[str, object] | None, overwrite: bool, incremental: bool = False
+) -> dict[str, PartitionValue]:
+    """Checks that exactly one way to write is named, and that its values are real."""
     if (bool(replace_partition), overwrite, incremental).count(True) != 1:
         raise JobError(
             "Name exactly one way to write: replace_partition with at least one column, overwrite or incremental."
         )
-    if series and not incremental:
-        raise JobError(f"The series {series!r} is for an incremental run, and this is none.")
-    return partition_values(replace_partition), (
-        (series or "").strip() or DEFAULT_SERIES
-    ) if incremental else None
+    return partition_values(replace_partition)
+
+
+def series_named(name: str | None, partition: Mapping[str, PartitionValue]) -> str:
+    if name and partition:
+        raise JobError(f"The series {name!r} is for an incremental run or an overwrite, not for a partition.")
+    return (name or "").strip() or DEFAULT_SERIES
 
 
 def partition_text(value: PartitionValue) -> str:

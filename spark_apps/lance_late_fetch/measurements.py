@@ -8,7 +8,7 @@ class Scanned:
     source: str
     #: The rows that the pin exposes.
     source_rows: int
-    #: What passed Lance's filter, and its size in Arrow as Spark got it.
+    #: What passed Lance's filter in all its scans, and its size in Arrow as Spark got it.
     rows: int
     bytes: int
     #: False if tasks were cut short, as by a LIMIT or a failure.
@@ -20,7 +20,7 @@ class LateColumn:
     name: str
     fetched_bytes: int
     #: Its sampled width times the rows scanned: an estimate of what an eager scan would have carried.
-    estimated_scan_bytes: int
+    estimated_scan_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,6 @@ class Measurements:
     written_rows: int | None
     fetched_bytes: int
     written_bytes: int
-    written_files: int
 
     @property
     def shuffle_bytes(self) -> int:

@@ -23,6 +23,8 @@ class Receipt:
     started_at: str
     #: The columns that a column backfill wrote. Empty for a run that replaced rows.
     columns: list[str] = field(default_factory=list)
+    #: The series that the run adds to, or that goes on from its overwrite.
+    series: str | None = None
     #: For an incremental run, an Increment as JSON.
     increment: dict[str, Any] | None = None
     late_columns: list[str] = field(default_factory=list)
@@ -43,10 +45,6 @@ class Receipt:
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         """Leaves out what a later release adds, since two releases may share a table."""
         return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})
-
-    @property
-    def series(self) -> str | None:
-        return self.increment["series"] if self.increment else None
 
     @property
     def scope(self) -> str:

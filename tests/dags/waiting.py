@@ -17,8 +17,8 @@ with DAG("awaits", default_args={"retries": 2, "retry_delay": 1}):
     LanceLateFetchSparkOperator(
         task_id="copy",
         sources={"t": day.output},
-        sql="SELECT * FROM t WHERE ds = :ds AND :api_token != '<b>'",
-        parameters={"ds": "{{ dag_run.conf.day }}", "api_token": "not-for-the-report"},
+        sql="SELECT * FROM t WHERE ds = :ds AND url NOT IN (:api_token, '<b>')",
+        parameters={"ds": "{{ dag_run.conf.day }}", "api_token": "it's\\not-for-the-report"},
         target_uri="{{ dag_run.conf.target }}",
         replace_partition={"ds": "{{ dag_run.conf.day }}"},
         outlets=[Asset("copies"), AssetAlias("any copy")],

@@ -16,7 +16,7 @@ from lance_late_fetch.archive import write_archive
 from lance_late_fetch.catalyst import statement
 from lance_late_fetch.checks import Checks
 from lance_late_fetch.errors import JobError, choices
-from lance_late_fetch.job import Attempt, Target, digest, way_to_write
+from lance_late_fetch.job import Attempt, Target, digest, partition_to_replace
 from lance_late_fetch.location import Location, clean_uri, secrets_in
 from lance_late_fetch.receipt import Receipt
 from lance_late_fetch.snapshot import parse_version
@@ -114,7 +114,7 @@ def publish(
     location, sources = Location(clean_uri(uri), dict(storage_options or {})), _sources_of(frame)
     checks = checks and checks.rendered()
     target = Target(
-        location.uri, way_to_write(replace_partition, overwrite)[0], allow_empty, merge_schema, checks
+        location.uri, partition_to_replace(replace_partition, overwrite), allow_empty, merge_schema, checks
     )
     work = Work(
         Inputs(frame, sources, {source.name: source.table.pin.to_json() for source in sources.values()}, {}),

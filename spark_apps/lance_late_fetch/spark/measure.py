@@ -2,28 +2,39 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pyspark.sql import DataFrame
 
 from lance_late_fetch.catalyst import metrics
-from lance_late_fetch.measurements import Files, LateColumn, Measurements, Scanned
+from lance_late_fetch.location import Location
+from lance_late_fetch.measurements import Files, LateColumn, Measurements, Scanned, Stage
 from lance_late_fetch.spark.inputs import Inputs
 from lance_late_fetch.spark.plan import Plan
-from lance_late_fetch.storage.source import Source
+from lance_late_fetch.storage.source import Source, fragments_of
+from lance_late_fetch.storage.tables import open_if_exists
 from lance_late_fetch.storage.write import Staged
+
+FETCH_AND_WRITE = "Fetch and write"
 
 
 def measure(
     inputs: Inputs,
     plan: Plan,
-    job_group: str,
+    stages: list[Stage],
     written: DataFrame | None,
     staged: Sequence[Staged],
-    target: Files | None,
+    target: Location,
 ) -> Measurements:
     """`written` is the DataFrame that staged the rows, if the run came that far."""
-    sources = [source for source in inputs.stand_ins.values() if source.name in plan.scanned.tasks]
-    data_files = [file for task in staged for file in task.files]
+    sources = [source for source in inputs.stand_ins.values() if source.name in dict(plan.scanned.steps)]
+    head = open_if_exists(target)
+    own = [] if head is None else [fragments_of("the target", head.get_fragments())]
+    # The write's job has the stages before it too, as far as no count has run them.
+    last = max(
+        (n for n, stage in enumerate(stages) if stage.name == FETCH_AND_WRITE and not stage.shuffle_bytes),
+        default=-1,
+    )
     parquet = [
         Files(name, len(listing), sum(size for size, _ in listing.values()), is_lance=False)
         for name, listing in inputs.listings.items()
@@ -33,20 +44,23 @@ def measure(
         shuffled_columns=plan.explanation.shuffled_columns,
         scans=[_scanned(plan, source) for source in sources],
         late=_late(plan, sources, staged),
-        stages=metrics.stages(plan.light.sparkSession, job_group),
+        stages=[
+            replace(s, name="Query and sort") if s.name == FETCH_AND_WRITE and n != last else s
+            for n, s in enumerate(stages)
+        ],
         joins=metrics.joins(written) if written is not None and plan.explanation.joins else [],
-        files=[*(source.files for source in sources), *parquet, *([target] if target else [])],
+        files=[*(source.files for source in sources), *parquet, *own],
         query_rows=None if written is None else sum(task.rows_received for task in staged),
         written_rows=None if written is None else sum(task.rows_produced for task in staged),
         fetched_bytes=sum(task.fetched_bytes for task in staged),
-        written_bytes=sum(file.file_size_bytes or 0 for file in data_files),
-        written_files=len(data_files),
+        written_bytes=sum(task.written_bytes for task in staged),
     )
 
 
 def _scanned(plan: Plan, source: Source) -> Scanned:
-    is_complete = len(plan.scanned.by_task(source.name)) == plan.scanned.tasks[source.name]
-    return Scanned(source.name, source.rows, *plan.scanned.total(source.name), is_complete)
+    return Scanned(
+        source.name, source.rows, *plan.scanned.total(source.name), plan.scanned.is_complete(source.name)
+    )
 
 
 def _late(plan: Plan, sources: Sequence[Source], staged: Sequence[Staged]) -> list[LateColumn]:
@@ -55,7 +69,11 @@ def _late(plan: Plan, sources: Sequence[Source], staged: Sequence[Staged]) -> li
         fetched[label] += sum(task.fetched[key] for task in staged)
     return [
         LateColumn(
-            column.label, fetched[column.label], int(column.width * plan.scanned.total(source.name)[0])
+            column.label,
+            fetched[column.label],
+            int(column.width * plan.scanned.total(source.name)[0])
+            if plan.scanned.is_complete(source.name)
+            else None,
         )
         for source in sources
         for column in source.columns.values()

@@ -14,7 +14,6 @@ from lance_late_fetch.catalyst.metrics import RunningStage
 from lance_late_fetch.location import Location
 from lance_late_fetch.receipt import size_text
 from lance_late_fetch.spark.tally import Tally
-from lance_late_fetch.spark.workers import WRITE
 from lance_late_fetch.storage.beacon import Beacon
 
 log = logging.getLogger(__name__)
@@ -25,7 +24,8 @@ SECONDS_APART = 10.0
 class Progress:
     def __init__(self, spark: SparkSession, attempt_id: str, scans: Tally, target: Location) -> None:
         self._spark, self._attempt_id, self._scans = spark, attempt_id, scans
-        self.beacon, self.writes = Beacon(target, attempt_id, SECONDS_APART), Tally(spark)
+        self.beacon, self._writes = Beacon(target, attempt_id, SECONDS_APART), Tally(spark)
+        self.record_write = self._writes.recorder("write", 0)
         self._written: dict[int, tuple[int, int]] = {}
         self._is_writing = False
         self._rows_to_write: int | None = None
@@ -61,9 +61,8 @@ class Progress:
             (rows, size), total = written, self._rows_to_write
             parts.append(f"{rows:,}{f' of {total:,}' if total else ''} rows, {size_text(size)} fetched")
             share = rows / total if total else share
-        elif totals := [counts for counts in map(self._scans.total, self._scans.tasks) if counts[0]]:
-            rows, size = map(sum, zip(*totals, strict=True))
-            parts.append(f"{rows:,} rows scanned, {size_text(size)}")
+        elif (scanned := self._scans.total())[0]:
+            parts.append(f"{scanned[0]:,} rows scanned, {size_text(scanned[1])}")
         parts.append(f"{stage.done} of {stage.tasks} tasks done")
         if not metrics.has_executors(self._spark):
             parts.append("waiting for an executor")
@@ -74,7 +73,8 @@ class Progress:
         return f"{stage.name}: {'; '.join(parts)}."
 
     def _written_so_far(self) -> tuple[int, int]:
-        for task, counts in (self.beacon.read() | self.writes.by_task(WRITE)).items():
+        finished = {task: counts for (_, task), counts in self._writes.by_task().items()}
+        for task, counts in (self.beacon.read() | finished).items():
             self._written[task] = max(counts, self._written.get(task, counts))
         return sum(rows for rows, _ in self._written.values()), sum(
             size for _, size in self._written.values()

@@ -39,11 +39,7 @@ def replace_rows(work: Work, target: Target) -> Receipt:
         _check(stage, destination)
         spark = work.inputs.frame.sparkSession
         planned = {} if target.only_adds else _find_replaced_rows(spark, destination, work.secrets)
-    receipt = replace(
-        stage.receipt(),
-        partition=destination.partition.text,
-        increment=target.increment.to_json() if target.increment else None,
-    )
+    receipt = target.marked(replace(stage.receipt(), partition=destination.partition.text))
     tables = [source.table for source in work.inputs.stand_ins.values()]
     own_pins = [table.pin for table in tables if table.location.is_same_as(work.target)]
     log.info("Wrote %s rows, %s. Committing.", f"{receipt.rows:,}", size_text(receipt.written_bytes))

@@ -61,5 +61,4 @@ def run(
 
 
 def _leave_measurements(ledger: Ledger, attempt: Attempt, measurements: Measurements) -> None:
-    with contextlib.suppress(*STORE_ERRORS):  # the report can do without them
-        ledger.put(measurements_path(attempt.id), asdict(measurements))
+    ledger.put(measurements_path(attempt.id), asdict(measurements))

@@ -44,9 +44,8 @@ def build_scan(spark: SparkSession, need: Need, tally: Tally | None = None) -> t
         math.ceil(piece_rows),
         largest_row(spark),
     )
-    task = ScanTask(scan, tuple(secrets_in(source.table.location.options)), source.name, tally)
-    if tally:
-        tally.tasks[source.name] = tasks
+    record = tally.recorder(source.name, tasks) if tally else None
+    task = ScanTask(scan, tuple(secrets_in(source.table.location.options)), record)
     schema = from_arrow_schema(scan.schema, prefer_timestamp_ntz=True)
     handed = sum(
         c.column.width if c.column and c.form is Form.VALUE else _DERIVED_BYTES for c in scan.columns

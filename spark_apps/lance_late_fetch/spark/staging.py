@@ -3,25 +3,24 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pyarrow as pa
-from py4j.protocol import Py4JError
 from pyspark.sql import DataFrame
 
 from lance_late_fetch.catalyst import metrics
 from lance_late_fetch.checks import Checks
-from lance_late_fetch.errors import JobError, TransientError
+from lance_late_fetch.errors import JobError, brief
 from lance_late_fetch.job import Attempt
 from lance_late_fetch.location import Location
-from lance_late_fetch.measurements import Measurements
+from lance_late_fetch.measurements import Measurements, Stage
 from lance_late_fetch.receipt import Receipt
 from lance_late_fetch.spark import checks as checking
 from lance_late_fetch.spark.failures import diagnosed
 from lance_late_fetch.spark.inputs import Inputs
-from lance_late_fetch.spark.measure import measure
+from lance_late_fetch.spark.measure import FETCH_AND_WRITE, measure
 from lance_late_fetch.spark.plan import Plan, plan_frame
 from lance_late_fetch.spark.progress import Progress
 from lance_late_fetch.spark.shuffle import Placed, placed
@@ -30,8 +29,7 @@ from lance_late_fetch.storage.arrow_types import walk
 from lance_late_fetch.storage.assemble import ROW
 from lance_late_fetch.storage.destination import Destination
 from lance_late_fetch.storage.publish import require_rows
-from lance_late_fetch.storage.source import Table, fragments_of
-from lance_late_fetch.storage.tables import open_if_exists
+from lance_late_fetch.storage.source import Table
 from lance_late_fetch.storage.transform import Rows, Shape, Transform
 from lance_late_fetch.storage.write import Staged
 
@@ -88,12 +86,17 @@ class Staging:
         rows = self.rows.rows
         if self.rows.count is not None:
             log.info("The query gives %s rows. Fetching and writing them.", f"{self.rows.count:,}")
-        rows.sparkSession.sparkContext.setJobDescription("Fetch and write")
+        rows.sparkSession.sparkContext.setJobDescription(FETCH_AND_WRITE)
         progress = self.progress
         frame = answering(
             rows,
             WriteTask(
-                self.plan.outputs, destination, self.work.secrets, transform, progress.writes, progress.beacon
+                self.plan.outputs,
+                destination,
+                self.work.secrets,
+                transform,
+                progress.record_write,
+                progress.beacon,
             ),
         )
         with progress.writing(self.rows.count):
@@ -108,36 +111,31 @@ class Staging:
         with diagnosed():
             checking.run_checks(self.plan.light.sparkSession, checks, staged, stand_ins, fanout)
 
-    @cached_property
-    def measurements(self) -> Measurements:
-        work, head = self.work, open_if_exists(self.work.target)
-        target = None if head is None else fragments_of("the target", head.get_fragments())
-        measured = measure(work.inputs, self.plan, work.attempt.id, self._written, self.staged, target)
-        if work.on_measured:
-            work.on_measured(measured)
-        return measured
-
     def receipt(self) -> Receipt:
-        work, attempt, measured = self.work, self.work.attempt, self.measurements
-        return Receipt(
-            target_uri=work.target.uri,
-            partition={},
-            rows=sum(task.rows_produced for task in self.staged),
-            sources=work.inputs.described,
-            query_hash=work.query_hash,
-            run=dict(attempt.run),
-            run_key=attempt.run_key,
-            task_key=attempt.task_key,
-            attempt_id=attempt.id,
-            try_number=attempt.try_number,
-            started_at=attempt.started_at.isoformat(),
+        """Hands the report's figures on too."""
+        work, staged = self.work, self.staged
+        stages = metrics.stages(self.plan.light.sparkSession, work.attempt.id)
+        self.hand_on_measurements(stages)
+        rows = sum(task.rows_produced for task in staged)
+        return replace(
+            work.attempt.receipt(work.target.uri, rows, work.inputs.described, work.query_hash),
             late_columns=self.plan.explanation.late_columns,
-            shuffle_bytes=measured.shuffle_bytes,
-            fetched_bytes=measured.fetched_bytes,
-            written_bytes=measured.written_bytes,
-            spilled_bytes=measured.spilled_bytes,
+            shuffle_bytes=sum(stage.shuffle_bytes for stage in stages),
+            fetched_bytes=sum(task.fetched_bytes for task in staged),
+            written_bytes=sum(task.written_bytes for task in staged),
+            spilled_bytes=sum(stage.spilled_bytes for stage in stages),
             seconds=round(time.monotonic() - work.started, 3),
         )
+
+    def hand_on_measurements(self, stages: list[Stage] | None = None) -> None:
+        work = self.work
+        if work.on_measured is None:
+            return
+        try:
+            stages = stages or metrics.stages(self.plan.light.sparkSession, work.attempt.id)
+            work.on_measured(measure(work.inputs, self.plan, stages, self._written, self.staged, work.target))
+        except Exception as error:  # noqa: BLE001  Nothing about a report may change how the run ends.
+            log.warning("The report lacks this run's figures: %s", brief(error).splitlines()[0])
 
 
 @contextmanager
@@ -155,18 +153,15 @@ def staging(work: Work) -> Iterator[Staging]:
         )
     for line in plan.explanation.lines():
         log.info("%s", line)
-    spark, transform = (
-        plan.light.sparkSession,
-        Transform(work.transform, plan.fields) if work.transform else None,
-    )
+    spark = plan.light.sparkSession
+    transform = Transform(work.transform, plan.fields) if work.transform else None
     progress = Progress(spark, work.attempt.id, plan.scanned, work.target)
     with metrics.in_job_group(spark, work.attempt.id), progress.logged(), ExitStack() as cleanup:
         stage = Staging(work, plan, transform, cleanup, progress)
         try:
             yield stage
         except Exception:
-            with suppress(Py4JError, OSError, TransientError):  # Spark or the store may be what failed
-                _ = stage.measurements
+            stage.hand_on_measurements()
             raise
 
 

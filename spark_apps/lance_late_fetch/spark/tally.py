@@ -1,10 +1,15 @@
 """Rows and bytes per task. A task that Spark runs twice counts once."""
 
-from pyspark.accumulators import AccumulatorParam
+from collections.abc import Callable
+from functools import partial
+
+from pyspark.accumulators import Accumulator, AccumulatorParam
 from pyspark.sql import SparkSession
 
-#: (step, task) → rows and bytes.
-_Counts = dict[tuple[str, int], tuple[int, int]]
+#: (scan or write, task) → rows and bytes.
+_Counts = dict[tuple[int, int], tuple[int, int]]
+#: Takes a task's number, rows and bytes.
+Recorder = Callable[[int, int, int], None]
 
 
 class _Largest(AccumulatorParam[_Counts]):
@@ -19,16 +24,25 @@ class _Largest(AccumulatorParam[_Counts]):
 class Tally:
     def __init__(self, spark: SparkSession) -> None:
         self._counts = spark.sparkContext.accumulator({}, _Largest())
-        #: Step → the tasks that it has.
-        self.tasks: dict[str, int] = {}
+        #: Each step's name and number of tasks. A source that is scanned twice has two.
+        self.steps: list[tuple[str, int]] = []
 
-    def record(self, step: str, task: int, rows: int, size: int) -> None:
-        """On a worker. The driver hears of it when the task ends."""
-        self._counts.add({(step, task): (rows, size)})
+    def recorder(self, name: str, tasks: int) -> Recorder:
+        """For the workers of a new step. The driver hears from each when its task ends."""
+        self.steps.append((name, tasks))
+        return partial(_record, self._counts, len(self.steps) - 1)
 
-    def by_task(self, step: str) -> dict[int, tuple[int, int]]:
-        return {task: counts for (name, task), counts in self._counts.value.copy().items() if name == step}
+    def by_task(self, name: str | None = None) -> _Counts:
+        counts = self._counts.value.copy()
+        return {key: found for key, found in counts.items() if name in (None, self.steps[key[0]][0])}
 
-    def total(self, step: str) -> tuple[int, int]:
-        counts = self.by_task(step).values()
+    def total(self, name: str | None = None) -> tuple[int, int]:
+        counts = self.by_task(name).values()
         return sum(rows for rows, _ in counts), sum(size for _, size in counts)
+
+    def is_complete(self, name: str) -> bool:
+        return len(self.by_task(name)) == sum(tasks for step, tasks in self.steps if step == name)
+
+
+def _record(counts: Accumulator[_Counts], step: int, task: int, rows: int, size: int) -> None:
+    counts.add({(step, task): (rows, size)})

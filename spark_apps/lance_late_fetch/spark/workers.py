@@ -13,7 +13,7 @@ from pyspark.sql import DataFrame
 
 from lance_late_fetch.errors import STORE_ERRORS, TransientError, brief
 from lance_late_fetch.location import redact
-from lance_late_fetch.spark.tally import Tally
+from lance_late_fetch.spark.tally import Recorder
 from lance_late_fetch.storage.assemble import Assembler, Output
 from lance_late_fetch.storage.beacon import Beacon
 from lance_late_fetch.storage.conform import conform_column
@@ -25,9 +25,6 @@ from lance_late_fetch.storage.tables import open_latest
 from lance_late_fetch.storage.transform import Rows, Transform
 from lance_late_fetch.storage.write import stage
 
-#: The step under which a write task is tallied.
-WRITE = "write"
-
 Task = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 
 
@@ -35,8 +32,7 @@ Task = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 class ScanTask:
     scan: Scan
     secrets: tuple[str, ...]
-    source: str
-    tally: Tally | None
+    record: Recorder | None
 
     def __call__(self, task_numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         with _store_errors_without(self.secrets):
@@ -46,8 +42,8 @@ class ScanTask:
                     for scanned in self.scan.read(task):
                         rows, size = rows + scanned.num_rows, size + scanned.nbytes
                         yield scanned
-                    if self.tally:
-                        self.tally.record(self.source, task, rows, size)
+                    if self.record:
+                        self.record(task, rows, size)
 
 
 @dataclass(frozen=True)
@@ -56,7 +52,7 @@ class WriteTask:
     destination: Destination
     secrets: tuple[str, ...]
     transform: Callable[[Rows], Rows] | None
-    tally: Tally
+    record: Recorder
     beacon: Beacon
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -69,7 +65,7 @@ class WriteTask:
                 staged = stage(batches, Assembler(self.outputs), self.destination, self.transform, signal)
             finally:
                 self.beacon.clear()
-        self.tally.record(WRITE, context.partitionId(), staged.rows_received, staged.fetched_bytes)
+        self.record(context.partitionId(), staged.rows_received, staged.fetched_bytes)
         yield _answer(staged)
 
 

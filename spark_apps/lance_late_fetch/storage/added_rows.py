@@ -14,13 +14,14 @@ from lance_late_fetch.errors import JobError
 from lance_late_fetch.location import Location
 from lance_late_fetch.snapshot import Pin
 from lance_late_fetch.storage import history, tables
+from lance_late_fetch.storage.erased import Erased
 from lance_late_fetch.storage.fetch import ADDRESS, OFFSET_MASK, Addresses, addresses_of
-from lance_late_fetch.storage.ledger import ATTEMPT_PROPERTY, FOLDER, Ledger
+from lance_late_fetch.storage.ledger import ATTEMPT_PROPERTY
+from lance_late_fetch.storage.series import REBUILD
 
 #: Ranges of addresses as start, stop, start, stop…, in order. None of them spans two fragments.
 Bounds = tuple[int, ...]
 
-_QUIET_SPAN = f"{FOLDER}/quiet.json"
 _WHOLE = np.array([0, OFFSET_MASK])
 
 
@@ -39,18 +40,23 @@ def added_rows(pin: Pin, location: Location) -> Bounds | None:
         raise JobError(
             f"The table at {pin.uri} was dropped and recreated after the pin that is given as since."
         )
-    walk = _Walk(dataset, _past_quiet_span(dataset, location, pin.since))
-    is_lost = False
+    erased = Erased.of(location)
+    walk = _Walk(dataset, erased.skip_quiet_versions(dataset, pin.since), erased.last_replaced)
+    lost: tuple[_CannotTell, int, int] | None = None
     for version, made_by in reversed(list(history.ancestry(dataset, walk.version))):
         before = walk.version
         try:
             walk.step(version, made_by)
         except _CannotTell as doubt:
-            if not (doubt.row_ids_tell and dataset.has_stable_row_ids):
+            if not (doubt.row_ids_tell and _knows_row_versions(dataset)):
                 raise _refusal(pin, doubt, before, version) from None
-            is_lost = True
-    if is_lost:
-        return _by_row_version(dataset, pin.since)
+            lost, walk.is_lost = lost or (doubt, before, version), True
+    if lost:
+        bounds = _by_row_version(dataset, pin.since)
+        # With no old row left, the versions that are gone may have held an overwrite.
+        if walk.met_a_gap and bounds and sum(live_rows(dataset, bounds).values()) == dataset.count_rows():
+            raise _refusal(pin, _CannotTell(lost[0].what, row_ids_tell=False), lost[1], dataset.version)
+        return bounds
     live = sorted(walk.new.keys() & set(dataset.fragment_ids()))
     return tuple(int(bound) for number in live for bound in walk.new[number] + (number << 32))
 
@@ -75,39 +81,10 @@ def live_rows(dataset: lance.LanceDataset, bounds: Bounds | None) -> dict[int, i
     return {number: rows for number, rows in counts.items() if rows}
 
 
-def note_quiet_span(head: lance.LanceDataset, location: Location, oldest_kept: int) -> None:
-    """Records, before they are cleaned away, that the last versions up to one added no row.
-
-    A reader of an idle table stays at the last version that had rows for it, however old that gets.
-    """
-    ledger, known, first = Ledger(location), set(history.versions(head)), oldest_kept
-    earlier_first, earlier_last = _quiet_span(head, ledger)
-    while (
-        first != earlier_last
-        and first in known
-        and not history.may_add_rows(history.transaction(head, first))
-    ):
-        first -= 1
-    first = earlier_first if first == earlier_last else first
-    if first < oldest_kept:
-        commit_id = tables.commit_id(head.checkout_version(oldest_kept))
-        ledger.put(_QUIET_SPAN, {"format": 1, "first": first, "last": oldest_kept, "commit_id": commit_id})
-
-
-def _quiet_span(dataset: lance.LanceDataset, ledger: Ledger) -> tuple[int, int]:
-    span = ledger.get(_QUIET_SPAN)
-    last = history.transaction(dataset, span["last"]) if span and span["last"] <= dataset.version else None
-    return (span["first"], span["last"]) if span and last and last.uuid == span["commit_id"] else (0, 0)
-
-
-def _past_quiet_span(dataset: lance.LanceDataset, location: Location, since: int) -> int:
-    first, last = _quiet_span(dataset, Ledger(location))
-    return last if first <= since < last else since
-
-
 class _Walk:
-    def __init__(self, dataset: lance.LanceDataset, since: int) -> None:
+    def __init__(self, dataset: lance.LanceDataset, since: int, last_replaced: int) -> None:
         self._dataset, self._known, self.version = dataset, set(history.versions(dataset)), since
+        self._last_replaced, self.is_lost, self.met_a_gap = last_replaced, False, False
         #: Fragment id → the bounds of its new rows' offsets.
         self.new: dict[int, Addresses] = {}
 
@@ -116,27 +93,42 @@ class _Walk:
         operation, parent = made_by and made_by.operation, history.parent_of(version, made_by)
         if parent < before:
             self._require_none_back(before, parent)
-        elif isinstance(operation, LanceOperation.Overwrite):
+        elif isinstance(operation, LanceOperation.Overwrite | LanceOperation.Clone):
             self._compare(before, _CannotTell(f"version {version} overwrote the table", row_ids_tell=False))
         elif made_by is None or parent > before:
-            self._compare(before, _CannotTell(f"versions between {before} and {version} were cleaned away"))
+            what, self.met_a_gap = f"versions between {before} and {version} were cleaned away", True
+            if before < self._last_replaced <= version:
+                raise _CannotTell(
+                    f"{what}, and version {self._last_replaced} replaced rows", row_ids_tell=False
+                )
+            self._compare(before, _CannotTell(what))
         elif isinstance(operation, LanceOperation.Rewrite):
             for group in operation.groups:
                 self._compact(before, list(group.old_fragments), list(group.new_fragments))
         elif isinstance(operation, LanceOperation.Append):
-            self._append(len(list(operation.fragments)))
+            self._append(list(operation.fragments))
         elif isinstance(operation, LanceOperation.Update) and operation.new_fragments:
             if not operation.removed_fragment_ids and not operation.updated_fragments:
-                self._append(len(operation.new_fragments))
+                self._append(operation.new_fragments)
             elif ATTEMPT_PROPERTY in (made_by.transaction_properties or {}):
                 self._compare(before, _CannotTell(f"version {version} replaced rows", row_ids_tell=False))
             else:
                 self._compare(before, _CannotTell(f"version {version} updated or replaced rows"))
 
-    def _append(self, fragments: int) -> None:
-        """A commit gives its fragments the next ids."""
-        ids = sorted(self._dataset.checkout_version(self.version).fragment_ids())
-        self.new |= dict.fromkeys(ids[len(ids) - fragments :], _WHOLE)
+    def _append(self, added: list[FragmentMetadata]) -> None:
+        self.new |= dict.fromkeys(self._ids_of(added), _WHOLE)
+
+    def _ids_of(self, written: list[FragmentMetadata]) -> list[int]:
+        """A transaction may lack the ids that its fragments got. As a rule they are the highest."""
+        dataset, paths = self._dataset.checkout_version(self.version), [f.files[0].path for f in written]
+        found: dict[str, int] = {}
+        for number in sorted(dataset.fragment_ids(), reverse=True):
+            if len(found) == len(paths):
+                break
+            found |= dict.fromkeys(_paths(_fragment(dataset, number)).intersection(paths), number)
+        if len(found) < len(paths):
+            raise _CannotTell(f"version {self.version} has other files than its transaction names")
+        return [found[path] for path in paths]
 
     def _compact(self, before: int, old: list[FragmentMetadata], made: list[FragmentMetadata]) -> None:
         """A compaction writes the live rows of its fragments in their order."""
@@ -152,13 +144,13 @@ class _Walk:
         is_sorted_anew = any(fragment.clustering_id is not None for fragment in made)
         if sum(f.physical_rows for f in made) != len(is_new) or (is_sorted_anew and not is_new.all()):
             raise _CannotTell(f"version {self.version} rewrote old and new rows in another order")
-        for fragment, part in zip(made, np.split(is_new, ends[:-1]), strict=False):
+        for number, part in zip(self._ids_of(made), np.split(is_new, ends[:-1]), strict=False):
             if part.any():
-                self.new[fragment.id] = _WHOLE if part.all() else _runs(np.flatnonzero(part))
+                self.new[number] = _WHOLE if part.all() else _runs(np.flatnonzero(part))
 
     def _compare(self, before: int, doubt: _CannotTell) -> None:
         """Fragments that appeared are new, unless an old row left: it may have moved into them."""
-        if before not in self._known:
+        if before not in self._known or (self.is_lost and doubt.row_ids_tell):
             raise doubt
         earlier, later = map(self._dataset.checkout_version, (before, self.version))
         appeared = _rows_only_in(later, earlier)
@@ -189,6 +181,10 @@ def _rows_only_in(dataset: lance.LanceDataset, other: lance.LanceDataset) -> dic
         elif twin.metadata.to_json()["deletion_file"] != fragment.metadata.to_json()["deletion_file"]:
             found[fragment.fragment_id] = np.setdiff1d(_live_offsets(fragment), _live_offsets(twin), True)
     return {number: offsets for number, offsets in found.items() if len(offsets)}
+
+
+def _knows_row_versions(dataset: lance.LanceDataset) -> bool:
+    return bool(dataset.has_stable_row_ids) and dataset.data_storage_version != "0.1"
 
 
 def _by_row_version(dataset: lance.LanceDataset, since: int) -> Bounds:
@@ -225,8 +221,12 @@ def _refusal(pin: Pin, doubt: _CannotTell, last_clear: int, version: int) -> Job
     steps = [*([f"version={last_clear}"] if last_clear != pin.since else []), f"since={version}"]
     return JobError(
         f"Lance cannot tell which rows of {pin.uri} were added after version {pin.since}: {doubt.what}. "
-        "Either rebuild the target, by one run with overwrite=True on a pin without since, after which "
-        f"increments go on. Or leave out the rows written after version {last_clear} up to version {version}: "
+        f"Either {REBUILD}, after which increments go on. "
+        f"Or leave out the rows written after version {last_clear} up to version {version}: "
         f"run once with {', and then once with '.join(steps)}."
-        + (" A table made with enable_stable_row_ids=True can always tell." if doubt.row_ids_tell else "")
+        + (
+            " A table made with enable_stable_row_ids=True can tell in this case."
+            if doubt.row_ids_tell
+            else ""
+        )
     )

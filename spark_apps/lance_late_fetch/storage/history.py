@@ -52,7 +52,9 @@ def may_add_rows(made_by: lance.Transaction | None) -> bool:
         return bool(operation.fragments)
     if isinstance(operation, LanceOperation.Update):
         return bool(operation.new_fragments)
-    return operation is None or isinstance(operation, LanceOperation.Overwrite | LanceOperation.Restore)
+    return operation is None or isinstance(
+        operation, LanceOperation.Overwrite | LanceOperation.Restore | LanceOperation.Clone
+    )
 
 
 def rows_changed(head: lance.LanceDataset, after: int) -> bool:

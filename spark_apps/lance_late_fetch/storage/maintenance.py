@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -14,9 +15,9 @@ import pyarrow.compute as pc
 from lance_late_fetch.errors import STORE_ERRORS, JobError, brief
 from lance_late_fetch.location import Location
 from lance_late_fetch.storage import history, tables
-from lance_late_fetch.storage.added_rows import note_quiet_span
 from lance_late_fetch.storage.atomicity import require_atomic_commits
 from lance_late_fetch.storage.contention import is_conflict, rounds
+from lance_late_fetch.storage.erased import note_before_erasing
 from lance_late_fetch.storage.ledger import FOLDER, Ledger, Outcome
 from lance_late_fetch.storage.parallel import read_each
 from lance_late_fetch.storage.source import Source, Table
@@ -59,13 +60,13 @@ def maintain(
     tables.open_latest(location)
     require_atomic_commits(location)
     try:
-        _settle_receipts(location)  # first, since what follows erases the traces of their commits
+        undecided_since = _settle_receipts(location)  # first, since the rest erases the traces of commits
         holds = tables.drop_expired_holds(tables.open_latest(location))
         removed, added = (
             (0, 0) if compaction is None else _retried(location, lambda: _compact(location, compaction))
         )
         indexes = _retried(location, lambda: _update_indexes(location)) if update_indexes else []
-        versions, size = _clean(location, keep_versions_for)
+        versions, size = _clean(location, keep_versions_for, undecided_since)
         leftovers = _remove_leftovers(location)
     except STORE_ERRORS as error:
         raise tables.store_error(f"Cannot maintain {location.uri}", error, location) from None
@@ -84,17 +85,24 @@ def _retried(location: Location, change: Callable[[], T]) -> T:
     raise AssertionError("rounds() ends by raising")
 
 
-def _settle_receipts(location: Location) -> None:
-    """Completes the receipts of tries that died at their commit, and removes those that never made it."""
+def _settle_receipts(location: Location) -> float:
+    """Completes the receipts of tries that died at their commit, and removes those that never made it.
+
+    Returns the first version that may yet be the commit of an open receipt.
+    """
     ledger = Ledger(location)
     open_entries = [entry for entry in ledger.entries() if entry.receipt.target_version is None]
     head = tables.open_latest(location)
+    undecided_since = math.inf
     for entry in open_entries:
         outcome, receipt = entry.settle(head)
         if outcome is Outcome.COMMITTED:
             ledger.store(replace(entry, receipt=receipt))
         elif outcome is Outcome.NOT_COMMITTED and _is_abandoned(datetime.fromisoformat(receipt.started_at)):
             ledger.withdraw(entry)
+        elif outcome is Outcome.NOT_COMMITTED:
+            undecided_since = min(undecided_since, entry.after_version + 1)
+    return undecided_since
 
 
 def _compact(location: Location, given: Mapping[str, Any]) -> tuple[int, int]:
@@ -108,6 +116,9 @@ def _compact(location: Location, given: Mapping[str, Any]) -> tuple[int, int]:
     try:
         metrics = dataset.optimize.compact_files(**options)
     except (*STORE_ERRORS, TypeError, OverflowError) as error:
+        # Once a table's owner has deferred a remap of its indexes, Lance compacts only that way.
+        if "pending remaps" in str(error) and "defer_index_remap" not in given:
+            return _compact(location, {**given, "defer_index_remap": True})
         if not given or (isinstance(error, STORE_ERRORS) and "Invalid" not in str(error)):
             raise
         raise JobError(f"Lance does not take the compaction options {dict(given)}: {brief(error)}") from None
@@ -120,18 +131,20 @@ def _update_indexes(location: Location) -> list[str]:
     return sorted(index.name for index in dataset.describe_indices())
 
 
-def _clean(location: Location, keep_for: timedelta | None) -> tuple[int, int]:
+def _clean(location: Location, keep_for: timedelta | None, keep_since: float) -> tuple[int, int]:
     """A version's age counts from when the next one came. Until then, any job may have pinned it."""
     head = tables.open_latest(location)
     old = []
     if keep_for is not None:
         times, horizon = tables.version_times(head), datetime.now(UTC) - keep_for
         replaced = [(version, times[after]) for version, after in pairwise(history.versions(head))]
-        first_kept = next((version for version, at in replaced if at > horizon), head.version)
+        first_kept = next(
+            (version for version, at in replaced if at > horizon or version >= keep_since), head.version
+        )
         protected = tables.protected_versions(head)
         old = [version for version, _ in replaced if version < first_kept and version not in protected]
         if old:
-            note_quiet_span(head, location, first_kept)
+            note_before_erasing(head, location, first_kept)
     # Lance never removes the latest version, so naming it alone removes only abandoned files.
     stats = head.cleanup_old_versions(versions=old or [head.version], error_if_tagged_old_versions=False)
     return stats.old_versions, stats.bytes_removed

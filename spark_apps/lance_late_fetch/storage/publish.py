@@ -8,7 +8,6 @@ from lance.fragment import FragmentMetadata
 from lance.schema import LanceSchema
 
 from lance_late_fetch.errors import JobError, TransientError
-from lance_late_fetch.increment import Increment
 from lance_late_fetch.receipt import Receipt
 from lance_late_fetch.snapshot import Pin
 from lance_late_fetch.storage import tables
@@ -80,9 +79,8 @@ class _Replacement:
         publication, partition = self._publication, self._publication.destination.partition
         self._require_layout(head.lance_schema)
         if publication.receipt.increment:
-            increment = Increment.from_json(publication.receipt.increment)
-            require_unmoved(increment, self._location, head)
-            if not increment.is_repeat:
+            require_unmoved(publication.receipt, self._location, head)
+            if not publication.receipt.increment["is_repeat"]:
                 return lance.LanceOperation.Update(
                     new_fragments=publication.fragments, inserted_rows_filter=conflict_token()
                 )

@@ -47,6 +47,10 @@ class Staged:
         return sum(fragment.physical_rows for fragment in self.fragments)
 
     @property
+    def written_bytes(self) -> int:
+        return sum(file.file_size_bytes or 0 for file in self.files)
+
+    @property
     def files(self) -> list[DataFile]:
         return [file for fragment in self.fragments for file in fragment.files]
 
