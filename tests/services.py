@@ -238,8 +238,8 @@ class Airflow:
         sql = "SELECT state FROM dag_run WHERE dag_id = ? AND run_id = ? AND state IN ('success', 'failed')"
         return wait_for(lambda: self.query(sql, dag, run_id), f"{dag} {run_id}")[0][0]
 
-    def xcom(self, dag, run_id, task):
-        return self.api(f"dags/{dag}/dagRuns/{run_id}/taskInstances/{task}/xcomEntries/return_value")["value"]
+    def xcom(self, dag, run_id, task, key="return_value"):
+        return self.api(f"dags/{dag}/dagRuns/{run_id}/taskInstances/{task}/xcomEntries/{key}")["value"]
 
     def tries(self, dag, run_id, task):
         return self.api(f"dags/{dag}/dagRuns/{run_id}/taskInstances/{task}")["try_number"]

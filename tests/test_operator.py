@@ -186,6 +186,8 @@ def test_cluster_deploy_mode_reports_through_the_target(
     job, spark_submit, monkeypatch, s3_endpoint, tmp_path
 ):
     spark_submit(YARN)
+    reports = []
+    monkeypatch.setattr("airflow_lance.operators.spark_job.keep", lambda report, _: reports.append(report))
     target, options = f"{s3.new_bucket(s3_endpoint)}/out", s3.storage_options(s3_endpoint)
     settings = {
         "conn_id": connect(monkeypatch, conn_type="spark", host="yarn", extra={"deploy-mode": "cluster"}),
@@ -200,6 +202,7 @@ def test_cluster_deploy_mode_reports_through_the_target(
         late_fetch(pin(tmp_path / "t"), target, sql="SELECT nope FROM t", **settings).execute(context())
     assert late_fetch(pin(tmp_path / "t"), target, **settings).execute(context())["rows"] == 10
     assert lance.dataset(target, storage_options=options).count_rows() == 10
+    assert ("nope" in reports[0].error, reports[1].measurements.written_rows) == (True, 10)
     events = "".join(path.read_text() for path in Path(tmp_path).glob("eventlog*/events*"))
     assert '"spark.ui.enabled":"false"' in events, "the site's spark-defaults.conf was lost"
     assert handover.SECRETS_PROPERTY not in events

@@ -95,6 +95,8 @@ def test_backfill_beside_a_busy_source_with_two_tries_killed(airflow, watched, t
     assert airflow.xcom("backfilled", runs[in_write], "best")["try_number"] == 2
     assert airflow.xcom("backfilled", runs[after_commit], "best")["try_number"] == 1
     assert airflow.log("backfilled", runs[after_commit], "best").count("Spark-Submit cmd") == 1
+    report = airflow.xcom("backfilled", runs[after_commit], "best", "lance_report")
+    assert report["measurements"]["written_rows"] == report["receipt"]["rows"]
 
     body = {"dag_id": "backfilled", "from_date": f"{DAYS[0]}T00:00:00Z", "to_date": f"{DAYS[0]}T00:00:00Z"}
     wait_for(

@@ -24,7 +24,7 @@ SECONDS_APART = 10.0
 class Progress:
     def __init__(self, spark: SparkSession, attempt_id: str, scans: Tally, target: Location) -> None:
         self._spark, self._attempt_id, self._scans = spark, attempt_id, scans
-        self.beacon, self._writes = Beacon(target, attempt_id, SECONDS_APART), Tally(spark)
+        self.beacon, self._writes = Beacon(target, attempt_id, SECONDS_APART / 2), Tally(spark)
         self.record_write = self._writes.recorder("write", 0)
         self._written: dict[int, tuple[int, int]] = {}
         self._is_writing = False
@@ -57,10 +57,12 @@ class Progress:
 
     def _line(self, stage: RunningStage) -> str:
         parts, seconds, share = [], stage.seconds, stage.done / stage.tasks
-        if self._is_writing and ((written := self._written_so_far())[0] or self._rows_to_write):
+        if self._is_writing and (written := self._written_so_far())[0]:
             (rows, size), total = written, self._rows_to_write
             parts.append(f"{rows:,}{f' of {total:,}' if total else ''} rows, {size_text(size)} fetched")
             share = rows / total if total else share
+        elif self._is_writing and self._rows_to_write:
+            parts.append(f"{self._rows_to_write:,} rows to write")
         elif (scanned := self._scans.total())[0]:
             parts.append(f"{scanned[0]:,} rows scanned, {size_text(scanned[1])}")
         parts.append(f"{stage.done} of {stage.tasks} tasks done")

@@ -29,6 +29,8 @@ T = TypeVar("T")
 #: Lance takes a file that no version refers to for abandoned at this age, and so do we.
 _ABANDONED_AFTER = timedelta(days=7)
 _TEMPORARY = ("failures/", "inputs/", "measurements/", "probe-", "progress/", "scratch/")
+#: Lance would take a thread, and some 600 MB with heavy rows, for each core of the Airflow worker.
+_THREADS = 2
 _BATCH_BYTES = 16 << 20
 _LARGEST_BATCH_ROWS = 8192
 #: Lance's own would rewrite a table of heavy rows whole, on one machine, to reach a million rows a fragment.
@@ -112,7 +114,12 @@ def _compact(location: Location, given: Mapping[str, Any]) -> tuple[int, int]:
     configured = {key.removeprefix("lance.compaction.") for key in dataset.config()} | given.keys()
     sizes = _COMPACTION if configured.isdisjoint(_COMPACTION) else {}
     batch_rows = max(1, min(_LARGEST_BATCH_ROWS, int(_BATCH_BYTES / max(row_bytes, 1))))
-    options = {**sizes, **({} if "batch_size" in configured else {"batch_size": batch_rows}), **given}
+    options = {
+        "num_threads": _THREADS,
+        **sizes,
+        **({} if "batch_size" in configured else {"batch_size": batch_rows}),
+        **given,
+    }
     try:
         metrics = dataset.optimize.compact_files(**options)
     except (*STORE_ERRORS, TypeError, OverflowError) as error:
