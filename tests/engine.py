@@ -104,3 +104,17 @@ def rows(table):
 
 def page(number, size=400):
     return f"<p>{number}</p>".ljust(size + number % 7, "é" if number % 5 == 0 else ".")
+
+
+def crawl(uri, days="ab", rows=20, first=0, **options):
+    ids = range(first, first + rows)
+    table = pa.table(
+        {
+            "id": ids,
+            "ds": [days[n % len(days)] for n in ids],
+            "url": [f"u{n % 11}" for n in ids],
+            "score": [n * 37 % 101 / 101 for n in ids],
+            "html": [page(n % 13) for n in ids],
+        }
+    )
+    return lance.write_dataset(table, uri, **options)

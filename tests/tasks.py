@@ -5,12 +5,8 @@ import uuid
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
-import lance
-import pyarrow as pa
-
 from airflow_lance.operators import LanceLateFetchSparkOperator, LanceSnapshotOperator
 from tests import s3
-from tests.engine import page
 
 
 class StateStore(dict):
@@ -49,20 +45,6 @@ def lake_connection(endpoint, **extra):
         "password": s3.SECRET_KEY,
         "extra": {"session_token": s3.SESSION_TOKEN, **extra},
     }
-
-
-def crawl(uri, days="ab", rows=20, first=0, **options):
-    ids = range(first, first + rows)
-    table = pa.table(
-        {
-            "id": ids,
-            "ds": [days[n % len(days)] for n in ids],
-            "url": [f"u{n % 11}" for n in ids],
-            "score": [n * 37 % 101 / 101 for n in ids],
-            "html": [page(n % 13) for n in ids],
-        }
-    )
-    return lance.write_dataset(table, uri, **options)
 
 
 def pin(uri, **options):

@@ -13,8 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 from airflow_lance.cli import main
-from tests.engine import page
-from tests.tasks import crawl
+from tests.engine import crawl, page
 
 
 def airflow_lance(*arguments, cwd=None, **environment):

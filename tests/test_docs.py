@@ -12,9 +12,9 @@ import pytest
 import yaml
 
 from tests import s3
+from tests.engine import crawl
 from tests.manual import PAGES, ROOT, examples
 from tests.services import airflow_environment, free_port, get_json, running, wait_for
-from tests.tasks import crawl
 
 
 def test_command_line_example(tmp_path):

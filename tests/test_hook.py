@@ -2,7 +2,8 @@ import pytest
 
 from airflow_lance.hooks import LanceHook
 from tests import s3
-from tests.tasks import connect, crawl, lake_connection
+from tests.engine import crawl
+from tests.tasks import connect, lake_connection
 
 
 @pytest.mark.parametrize(

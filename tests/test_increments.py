@@ -17,7 +17,7 @@ from lance_late_fetch.storage.ledger import Ledger
 from lance_late_fetch.storage.maintenance import maintain
 from lance_late_fetch.storage.next_increment import next_increment
 from lance_late_fetch.storage.tables import pin_version
-from tests.tasks import crawl
+from tests.engine import crawl
 
 
 class Pipeline:
@@ -371,3 +371,13 @@ def test_rebuild_that_died_blocks_nothing_after_maintenance(pipeline, before_com
     erase_history(pipeline.target)
     pipeline.append()
     assert pipeline.run().rows == 4
+
+
+def test_maintenance_does_not_hide_that_the_source_was_recreated(pipeline):
+    pipeline.run()
+    shutil.rmtree(pipeline.source.uri)
+    crawl(pipeline.source.uri, first=100, enable_stable_row_ids=True)
+    pipeline.append()
+    erase_history(pipeline.source)
+    with pytest.raises(JobError, match="dropped and recreated"):
+        pipeline.run()

@@ -15,9 +15,9 @@ from lance_late_fetch.location import Location
 from lance_late_fetch.storage import maintenance, tables
 from lance_late_fetch.storage.ledger import Ledger
 from lance_late_fetch.storage.publish import publish
-from tests.engine import read
+from tests.engine import crawl, read
 from tests.runs import head, published, staged, writers
-from tests.tasks import connect, crawl, pin
+from tests.tasks import connect, pin
 
 
 def maintained(uri, **options):

@@ -12,8 +12,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from airflow_lance.assets import lance_asset
 from tests import s3
+from tests.engine import crawl
 from tests.services import PASSWORD, Airflow, wait_for
-from tests.tasks import crawl, lake_connection
+from tests.tasks import lake_connection
 
 QUIET_BROWSER = [
     "--disable-background-networking",

@@ -22,8 +22,9 @@ from airflow_lance.operators import (
 from lance_late_fetch import handover
 from lance_late_fetch.errors import TransientError
 from tests import s3
+from tests.engine import crawl
 from tests.services import bare_python, command_lines, wait_for
-from tests.tasks import StateStore, connect, context, crawl, lake_connection, late_fetch, pin
+from tests.tasks import StateStore, connect, context, lake_connection, late_fetch, pin
 
 
 @pytest.fixture

@@ -19,8 +19,7 @@ from lance_late_fetch.job import Credentials, Job, Parquet, Query, Target
 from lance_late_fetch.location import Location
 from lance_late_fetch.spark import progress
 from lance_late_fetch.spark.run import run
-from tests.engine import pins, read
-from tests.tasks import crawl
+from tests.engine import crawl, pins, read
 
 
 @pytest.fixture

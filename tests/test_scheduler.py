@@ -16,8 +16,8 @@ from lance_late_fetch.job import Credentials
 from lance_late_fetch.location import Location
 from lance_late_fetch.storage.ledger import Ledger
 from tests import s3
+from tests.engine import crawl
 from tests.services import command_lines, get_json, wait_for
-from tests.tasks import crawl
 
 DAYS = [f"2026-01-0{day}" for day in range(1, 8)]
 NOON = "2026-01-03T12:00:00Z"

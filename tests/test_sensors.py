@@ -12,7 +12,8 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, T
 from airflow_lance.assets import watched_lance_asset
 from airflow_lance.sensors import LanceRowsSensor, LanceVersionSensor
 from tests import s3
-from tests.tasks import connect, context, crawl, lake_connection, pin
+from tests.engine import crawl
+from tests.tasks import connect, context, lake_connection, pin
 
 
 def repack(table):

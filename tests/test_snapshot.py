@@ -14,7 +14,8 @@ from airflow.sdk.exceptions import AirflowFailException
 from airflow_lance.hooks import LanceHook
 from airflow_lance.operators import LanceSnapshotOperator
 from tests import s3
-from tests.tasks import connect, context, crawl, lake_connection, late_fetch, pin
+from tests.engine import crawl
+from tests.tasks import connect, context, lake_connection, late_fetch, pin
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What maintenance remembers of the versions that it removes, because increments still need to know."""
 
 from dataclasses import asdict, dataclass, field, fields, replace
+from datetime import datetime
 from typing import Self
 
 import lance
@@ -23,6 +24,8 @@ class Erased:
     last_added: int = 0
     #: The last version that put other rows in the place of old ones.
     last_replaced: int = 0
+    #: When version 1 was made.
+    created_at: str | None = None
     #: Versions that an overwrite or a restore has undone.
     undone: list[Span] = field(default_factory=list)
 
@@ -30,6 +33,11 @@ class Erased:
     def of(cls, location: Location) -> Self:
         data = Ledger(location).get(_PATH) or {}
         return cls(**{known.name: data[known.name] for known in fields(cls) if known.name in data})
+
+    def was_created_after(self, moment: str) -> bool:
+        return self.created_at is not None and datetime.fromisoformat(
+            self.created_at
+        ) > datetime.fromisoformat(moment)
 
     def has_undone(self, version: int) -> bool:
         return any(after < version <= last for after, last in self.undone)
@@ -53,7 +61,9 @@ def note_before_erasing(head: lance.LanceDataset, location: Location, oldest_kep
             note = replace(note, last_added=version)
         elif version > note.kept + 1:  # someone else has cleaned the versions before it
             note = replace(note, last_added=version - 1)
-        if _replaces_rows(made_by) and version > 1:
+        if version == 1:
+            note = replace(note, created_at=tables.version_times(head)[1].isoformat())
+        elif _replaces_rows(made_by):
             note = replace(note, last_replaced=max(note.last_replaced, version))
         if version in in_line and isinstance(operation, LanceOperation.Overwrite | LanceOperation.Restore):
             stays = operation.version if isinstance(operation, LanceOperation.Restore) else 0

@@ -15,6 +15,7 @@ from lance_late_fetch.storage import tables
 from lance_late_fetch.storage.added_rows import added_rows, live_rows
 from lance_late_fetch.storage.atomicity import conflict_token, require_atomic_commits
 from lance_late_fetch.storage.commit import commit
+from lance_late_fetch.storage.erased import Erased
 from lance_late_fetch.storage.ledger import Footprint
 from lance_late_fetch.storage.series import REBUILD, has_unaccounted_rows, require_unmoved, standing
 
@@ -120,7 +121,9 @@ def _progress(last: Receipt | None, series: str, pin: Pin, source: Location) -> 
         published = [(0, newest.version)]
     # A table that was moved has another URI, but the same commits.
     is_same = tables.is_same_table(newest, source)
-    if is_same is False or (is_same is None and newest.uri != pin.uri):
+    if is_same is None:
+        is_same = newest.uri == pin.uri and not Erased.of(source).was_created_after(last.started_at)
+    if not is_same:
         raise JobError(
             f"The target's increments came from another table: {newest.uri}, up to its version {newest.version}. "
             f"{pin.uri} is not that table, or was dropped and recreated. {_NEW_SERIES} Or {REBUILD}."
