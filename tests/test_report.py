@@ -14,7 +14,7 @@ from airflow_lance.report.advice import advice
 from airflow_lance.report.contents import gather
 from airflow_lance.report.page import render
 from lance_late_fetch.checks import Checks
-from lance_late_fetch.errors import JobError
+from lance_late_fetch.errors import LateFetchError
 from lance_late_fetch.job import Credentials, Job, Parquet, Query, Target
 from lance_late_fetch.location import Location
 from lance_late_fetch.spark import progress
@@ -31,7 +31,7 @@ def reported(engine):
         )
         try:
             outcome = run(engine.spark, job.query, job.target, job.attempt, Credentials(), for_report=True)
-        except JobError as error:
+        except LateFetchError as error:
             outcome = error
         return gather(job, Location(engine.target), outcome)
 
