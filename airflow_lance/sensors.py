@@ -56,9 +56,8 @@ class _LanceSensor(LanceOperator, BaseSensorOperator):
             self.uri,
             f"at version {self._seen.version}" if self._seen else "which does not exist yet",
         )
-        if (
-            self.deferrable
-        ):  # from here, so that the first look has the base class's soft_fail and silent_fail
+        # From here, so that the first look has the base class's soft_fail and silent_fail.
+        if self.deferrable:
             trigger = LanceSensorTrigger(
                 uri=clean_uri(self.uri),
                 lance_conn_id=self.lance_conn_id,

@@ -10,6 +10,7 @@ from airflow.sdk.configuration import conf
 from airflow.sdk.log import redact  # type: ignore[attr-defined]
 from pydantic import TypeAdapter
 
+from airflow_lance.attempts import identity_of
 from airflow_lance.report import URL_PREFIX
 from airflow_lance.report.contents import Report
 
@@ -23,7 +24,7 @@ class RunReportLink(BaseOperatorLink):
         if not getattr(operator, "has_report", False):
             return ""
         base = (conf.get("api", "base_url", fallback=None) or "").rstrip("/")
-        return f"{base}{URL_PREFIX}/report?{urlencode(_identity(ti_key))}"
+        return f"{base}{URL_PREFIX}/report?{urlencode(identity_of(ti_key))}"
 
 
 def keep(report: Report, task_instance: Any) -> None:
@@ -36,14 +37,4 @@ def keep(report: Report, task_instance: Any) -> None:
         error=report.error and str(redact(report.error)),
         measurements=measured and replace(measured, plan=[str(redact(line)) for line in measured.plan]),
     )
-    BaseXCom.set(XCOM_KEY, TypeAdapter(Report).dump_python(masked, mode="json"), **_identity(task_instance))
-
-
-def _identity(instance: Any) -> dict[str, Any]:
-    map_index = -1 if instance.map_index is None else instance.map_index
-    return {
-        "dag_id": instance.dag_id,
-        "run_id": instance.run_id,
-        "task_id": instance.task_id,
-        "map_index": map_index,
-    }
+    BaseXCom.set(XCOM_KEY, TypeAdapter(Report).dump_python(masked, mode="json"), **identity_of(task_instance))

@@ -1,4 +1,4 @@
-"""What Spark's physical plan and its metrics say about a job."""
+"""What Spark's physical plan says about a job."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence

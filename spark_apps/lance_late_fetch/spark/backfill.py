@@ -16,7 +16,6 @@ from pyspark.sql import SparkSession
 from lance_late_fetch.errors import JobError, TransientError
 from lance_late_fetch.job import Target
 from lance_late_fetch.receipt import Receipt
-from lance_late_fetch.snapshot import Pin
 from lance_late_fetch.spark.failures import diagnosed
 from lance_late_fetch.spark.sizing import cores
 from lance_late_fetch.spark.staging import Work, staging, with_known_types
@@ -57,15 +56,9 @@ def backfill_columns(work: Work) -> Receipt:
         require_rows(sum(task.rows_produced for task in stage.staged), values.open().count_rows())
         if work.checks:
             stage.check(work.checks, values)
-        merge = Merge(
-            source.table,
-            source.table,
-            values,
-            tuple(stored),
-            tuple(column.name for field in stage.plan.fields for column in source.named(field.name)),
-            None,
-        )
-        change = _Columns(work.inputs.frame.sparkSession, merge, work.secrets)
+        inputs = tuple(column.name for field in stage.plan.fields for column in source.named(field.name))
+        spark = work.inputs.frame.sparkSession
+        change = _Columns(spark, source.table, values, tuple(stored), inputs, work.secrets)
         size = sum(merged.new_bytes for merged in change.merged.values())
         return commit(work.target, replace(stage.receipt(), columns=stored, written_bytes=size), change)
 
@@ -73,15 +66,18 @@ def backfill_columns(work: Work) -> Receipt:
 @dataclass
 class _Columns:
     spark: SparkSession
-    merge: Merge
+    pinned: Table
+    values: Table
+    columns: tuple[str, ...]
+    inputs: tuple[str, ...]
     secrets: tuple[str, ...]
 
     def __post_init__(self) -> None:
         self.merged: dict[int, Merged] = {}
         touched = set()
-        for batch in self.merge.values.open().to_batches([PINNED_ADDRESS]):
+        for batch in self.values.open().to_batches([PINNED_ADDRESS]):
             touched.update(pc.shift_right(batch[0], 32).unique().to_pylist())
-        head = tables.open_latest(self.merge.pinned.location)
+        head = tables.open_latest(self.pinned.location)
         self._layout = self._layout_at(head)
         self._merge_at(head, sorted(touched))
 
@@ -95,9 +91,7 @@ class _Columns:
 
     def plan(self, head: lance.LanceDataset | None) -> lance.LanceOperation.Update | None:
         if head is None or self._layout_at(head) != self._layout:
-            raise TransientError(
-                f"The columns of {self.merge.pinned.pin.uri} changed while this run was writing."
-            )
+            raise TransientError(f"The columns of {self.pinned.pin.uri} changed while this run was writing.")
         if stale := [
             i for i, merged in self.merged.items() if merged.state != state_of(head.get_fragment(i))
         ]:
@@ -112,20 +106,16 @@ class _Columns:
         )
 
     def _layout_at(self, head: lance.LanceDataset) -> object:
-        return {
-            i: what for i, what in layout_of(head.lance_schema).items() if what[0][0] in self.merge.columns
-        }
+        return {i: what for i, what in layout_of(head.lance_schema).items() if what[0][0] in self.columns}
 
     def _merge_at(self, head: lance.LanceDataset, fragment_ids: list[int]) -> None:
         if not fragment_ids:
             return
-        pinned = self.merge.pinned
-        merge = replace(
-            self.merge,
-            head=Table(Pin(pinned.pin.uri, head.version, commit_id=tables.commit_id(head)), pinned.location),
-            # Opened anew, so that a table recreated under this URI is noticed.
-            moved_from=moved_from(tables.open_pinned(pinned.pin, pinned.location), head),
-        )
+        location = self.pinned.location
+        # Opened anew, so that a table recreated under this URI is noticed.
+        moved = moved_from(tables.open_pinned(self.pinned.pin, location), head)
+        at_head = Table(tables.pin_of(head, location), location)
+        merge = Merge(self.pinned, at_head, self.values, self.columns, self.inputs, moved)
         tasks = min(cores(self.spark), len(fragment_ids))
         groups = [group.tolist() for group in np.array_split(sorted(fragment_ids), tasks)]
         self.spark.sparkContext.setJobDescription("Merge the columns into their fragments")

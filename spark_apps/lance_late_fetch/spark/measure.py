@@ -49,7 +49,7 @@ def measure(
             for n, s in enumerate(stages)
         ],
         joins=metrics.joins(written) if written is not None and plan.explanation.joins else [],
-        files=[*(source.files for source in sources), *parquet, *own],
+        files=[*(fragments_of(source.name, source.fragments) for source in sources), *parquet, *own],
         query_rows=None if written is None else sum(task.rows_received for task in staged),
         written_rows=None if written is None else sum(task.rows_produced for task in staged),
         fetched_bytes=sum(task.fetched_bytes for task in staged),

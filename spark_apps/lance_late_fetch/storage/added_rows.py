@@ -15,8 +15,8 @@ from lance_late_fetch.location import Location
 from lance_late_fetch.snapshot import Pin
 from lance_late_fetch.storage import history, tables
 from lance_late_fetch.storage.erased import Erased
-from lance_late_fetch.storage.fetch import ADDRESS, OFFSET_MASK, Addresses, addresses_of
-from lance_late_fetch.storage.ledger import ATTEMPT_PROPERTY
+from lance_late_fetch.storage.fetch import ADDRESS, OFFSET_MASK, Addresses, addresses_of, live_addresses
+from lance_late_fetch.storage.ledger import attempt_behind
 from lance_late_fetch.storage.series import REBUILD
 
 #: Ranges of addresses as start, stop, start, stop…, in order. None of them spans two fragments.
@@ -42,7 +42,6 @@ def added_rows(pin: Pin, location: Location) -> Bounds | None:
         )
     erased = Erased.of(location)
     walk = _Walk(dataset, erased.skip_quiet_versions(dataset, pin.since), erased.last_replaced)
-    lost: tuple[_CannotTell, int, int] | None = None
     for version, made_by in reversed(list(history.ancestry(dataset, walk.version))):
         before = walk.version
         try:
@@ -50,12 +49,13 @@ def added_rows(pin: Pin, location: Location) -> Bounds | None:
         except _CannotTell as doubt:
             if not (doubt.row_ids_tell and _knows_row_versions(dataset)):
                 raise _refusal(pin, doubt, before, version) from None
-            lost, walk.is_lost = lost or (doubt, before, version), True
-    if lost:
+            walk.lost = walk.lost or (doubt.what, before)
+    if walk.lost:
+        what, last_clear = walk.lost
         bounds = _by_row_version(dataset, pin.since)
         # With no old row left, the versions that are gone may have held an overwrite.
         if walk.met_a_gap and bounds and sum(live_rows(dataset, bounds).values()) == dataset.count_rows():
-            raise _refusal(pin, _CannotTell(lost[0].what, row_ids_tell=False), lost[1], dataset.version)
+            raise _refusal(pin, _CannotTell(what, row_ids_tell=False), last_clear, dataset.version)
         return bounds
     live = sorted(walk.new.keys() & set(dataset.fragment_ids()))
     return tuple(int(bound) for number in live for bound in walk.new[number] + (number << 32))
@@ -65,26 +65,28 @@ def within(bounds: Bounds | Addresses, addresses: Addresses) -> np.ndarray:
     return np.asarray(np.searchsorted(bounds, addresses, side="right") % 2 == 1)
 
 
-def live_rows(dataset: lance.LanceDataset, bounds: Bounds | None) -> dict[int, int]:
-    """Fragment id → its rows within the bounds, for the fragments that have any."""
+def live_rows(dataset: lance.LanceDataset, bounds: Bounds | None) -> dict[lance.LanceFragment, int]:
+    """Fragment → its rows within the bounds, for the fragments that have any."""
     if bounds is None:
-        counts = {f.fragment_id: f.physical_rows - f.num_deletions for f in dataset.get_fragments()}
+        counts = {f: f.physical_rows - f.num_deletions for f in dataset.get_fragments()}
     else:
         counts = {}
         for number, group in itertools.groupby(bounds, lambda bound: bound >> 32):
             fragment, offsets = _fragment(dataset, number), np.fromiter(group, np.int64) & OFFSET_MASK
-            counts[number] = (
+            counts[fragment] = (
                 fragment.physical_rows - fragment.num_deletions
                 if np.array_equal(offsets, _WHOLE)
                 else int(within(offsets, _live_offsets(fragment)).sum())
             )
-    return {number: rows for number, rows in counts.items() if rows}
+    return {fragment: rows for fragment, rows in counts.items() if rows}
 
 
 class _Walk:
     def __init__(self, dataset: lance.LanceDataset, since: int, last_replaced: int) -> None:
         self._dataset, self._known, self.version = dataset, set(history.versions(dataset)), since
-        self._last_replaced, self.is_lost, self.met_a_gap = last_replaced, False, False
+        self._last_replaced, self.met_a_gap = last_replaced, False
+        #: The first doubt that only stable row ids can settle, and the version before it.
+        self.lost: tuple[str, int] | None = None
         #: Fragment id → the bounds of its new rows' offsets.
         self.new: dict[int, Addresses] = {}
 
@@ -110,7 +112,7 @@ class _Walk:
         elif isinstance(operation, LanceOperation.Update) and operation.new_fragments:
             if not operation.removed_fragment_ids and not operation.updated_fragments:
                 self._append(operation.new_fragments)
-            elif ATTEMPT_PROPERTY in (made_by.transaction_properties or {}):
+            elif attempt_behind(made_by):
                 self._compare(before, _CannotTell(f"version {version} replaced rows", row_ids_tell=False))
             else:
                 self._compare(before, _CannotTell(f"version {version} updated or replaced rows"))
@@ -150,7 +152,7 @@ class _Walk:
 
     def _compare(self, before: int, doubt: _CannotTell) -> None:
         """Fragments that appeared are new, unless an old row left: it may have moved into them."""
-        if before not in self._known or (self.is_lost and doubt.row_ids_tell):
+        if before not in self._known or (self.lost and doubt.row_ids_tell):
             raise doubt
         earlier, later = map(self._dataset.checkout_version, (before, self.version))
         appeared = _rows_only_in(later, earlier)
@@ -214,7 +216,7 @@ def _fragment(dataset: lance.LanceDataset, number: int) -> lance.LanceFragment:
 def _live_offsets(fragment: lance.LanceFragment) -> Addresses:
     if not fragment.num_deletions:
         return np.arange(fragment.physical_rows)
-    return addresses_of(fragment.to_table([], with_row_address=True)[ADDRESS]) & OFFSET_MASK
+    return live_addresses(fragment) & OFFSET_MASK
 
 
 def _refusal(pin: Pin, doubt: _CannotTell, last_clear: int, version: int) -> JobError:

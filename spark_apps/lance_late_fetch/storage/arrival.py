@@ -30,7 +30,7 @@ def look(location: Location, seen: Pin | None, wanted: MatchingRows | None = Non
     if head is None:
         return seen, False
     try:
-        latest = Pin(location.uri, head.version, commit_id=tables.commit_id(head))
+        latest = tables.pin_of(head, location)
         # Without a commit id it is a mere version number, which the table may have yet to reach.
         if seen and seen.version >= head.version and seen.commit_id in (None, latest.commit_id):
             return seen, False

@@ -1,6 +1,5 @@
 """What a commit rests on: a store that refuses a second writer, and a conflict that Lance cannot miss."""
 
-import contextlib
 import uuid
 from functools import cache
 
@@ -37,9 +36,8 @@ def require_atomic_commits(location: Location) -> None:
     """Commits one version of a scratch table twice. A store that takes both would lose commits."""
     if location.is_local:
         return
-    scratch = location.child(f"{FOLDER}/probe-{uuid.uuid4().hex}")
     create = lance.LanceOperation.Overwrite(pa.schema([("probe", pa.int8())]), [])
-    try:
+    with tables.dropped_afterwards(location.child(f"{FOLDER}/probe-{uuid.uuid4().hex}")) as scratch:
         # Without retries, Lance writes an overwrite's version blindly, and leaves the check to the store.
         for read_version, is_repeat in ((0, False), (1, False), (1, True)):
             try:
@@ -52,9 +50,6 @@ def require_atomic_commits(location: Location) -> None:
                 if "NotImplemented" in str(error):
                     break
                 raise tables.store_error(f"Cannot write to {location.uri}", error, location) from None
-    finally:
-        with contextlib.suppress(*STORE_ERRORS):  # a leftover is harmless
-            lance.LanceDataset.drop(scratch.uri, scratch.storage_options)
     raise JobError(
         f"The store behind {location.uri} does not honour conditional writes (If-None-Match), so two "
         "commits could overwrite each other. Upgrade it, or commit through DynamoDB with an s3+ddb:// URI."

@@ -1,4 +1,4 @@
-"""The commit protocol, which docs/commit-protocol.md sets out. Only the driver runs it."""
+"""The commit protocol, which docs/commit-protocol.md sets out. No executor runs it."""
 
 import contextlib
 import logging

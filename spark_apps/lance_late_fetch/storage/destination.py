@@ -94,7 +94,7 @@ def match_columns(result: Sequence[pa.Field], target: Target, location: Location
     for column, value in target.partition.items():
         name = find_name(column, [field.name for field in (*stored, *new)])
         # Were it added, the rows that this run is meant to replace would be null in it, and would stay.
-        is_missing = head is not None and name not in stored_names and not target.increment
+        is_missing = name not in stored_names and not target.increment
         if head is not None and is_missing and (head.count_rows() or not target.merge_schema):
             raise JobError(
                 f"{location.uri} has no partition column {column!r}. {choices(column, stored_names)}"

@@ -10,7 +10,7 @@ from lance import LanceOperation
 from lance_late_fetch.increment import Span, joined
 from lance_late_fetch.location import Location
 from lance_late_fetch.storage import history, tables
-from lance_late_fetch.storage.ledger import ATTEMPT_PROPERTY, FOLDER, Ledger
+from lance_late_fetch.storage.ledger import FOLDER, Ledger, attempt_behind
 
 _PATH = f"{FOLDER}/erased.json"
 
@@ -76,7 +76,6 @@ def note_before_erasing(head: lance.LanceDataset, location: Location, oldest_kep
 def _replaces_rows(made_by: lance.Transaction | None) -> bool:
     operation = made_by and made_by.operation
     if made_by is not None and isinstance(operation, LanceOperation.Update):
-        is_published = ATTEMPT_PROPERTY in (made_by.transaction_properties or {})
         removes = operation.removed_fragment_ids or operation.updated_fragments
-        return bool(is_published and removes and operation.new_fragments)
+        return bool(attempt_behind(made_by) and removes and operation.new_fragments)
     return isinstance(operation, LanceOperation.Overwrite | LanceOperation.Restore)

@@ -132,7 +132,7 @@ class ColumnReader:
         deleted = np.empty(0, np.int64)
         if fragment.num_deletions:
             gone = np.ones(fragment.physical_rows, bool)
-            gone[addresses_of(fragment.to_table([], with_row_address=True)[ADDRESS]) & OFFSET_MASK] = False
+            gone[live_addresses(fragment) & OFFSET_MASK] = False
             deleted = np.flatnonzero(gone)
         varies = self._width is None and not self._is_blob
         sizes = (
@@ -195,6 +195,10 @@ def fetch_batches(
 
 def addresses_of(column: pa.Array | pa.ChunkedArray) -> Addresses:
     return np.asarray(column.cast(pa.int64()).fill_null(NO_ROW))
+
+
+def live_addresses(fragment: lance.LanceFragment, limit: int | None = None) -> Addresses:
+    return addresses_of(fragment.to_table([], limit=limit, with_row_address=True)[ADDRESS])
 
 
 def field_ids(field: "LanceField") -> set[int]:

@@ -97,8 +97,7 @@ class Entry:
         complete = len(later) >= head.version - self.after_version
         for version in later:
             transaction = history.transaction(head, version)
-            marks = (transaction.transaction_properties or {}) if transaction else {}
-            if transaction and marks.get(ATTEMPT_PROPERTY) != self.receipt.attempt_id:
+            if transaction and attempt_behind(transaction) != self.receipt.attempt_id:
                 continue
             if transaction and self._is_ancestor(version, versions, head):
                 return Outcome.COMMITTED, replace(
@@ -206,6 +205,11 @@ class Ledger:
                     if last:
                         raise
         return None
+
+
+def attempt_behind(transaction: lance.Transaction) -> str | None:
+    """None for another writer's commit."""
+    return (transaction.transaction_properties or {}).get(ATTEMPT_PROPERTY)
 
 
 def bitmap(offsets: np.ndarray) -> str:

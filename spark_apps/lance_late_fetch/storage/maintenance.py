@@ -108,9 +108,9 @@ def _settle_receipts(location: Location) -> float:
 
 
 def _compact(location: Location, given: Mapping[str, Any]) -> tuple[int, int]:
-    pin = tables.pin_version(location)
-    dataset = tables.open_pinned(pin, location)
-    row_bytes = sum(column.width for column in Source("table", Table(pin, location)).columns.values())
+    dataset = tables.open_latest(location)
+    table = Table(tables.pin_of(dataset, location), location)
+    row_bytes = sum(column.width for column in Source("table", table).columns.values())
     configured = {key.removeprefix("lance.compaction.") for key in dataset.config()} | given.keys()
     sizes = _COMPACTION if configured.isdisjoint(_COMPACTION) else {}
     batch_rows = max(1, min(_LARGEST_BATCH_ROWS, int(_BATCH_BYTES / max(row_bytes, 1))))

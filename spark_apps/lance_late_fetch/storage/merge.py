@@ -10,6 +10,7 @@ from lance.fragment import FragmentMetadata
 
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.job import digest
+from lance_late_fetch.storage import history
 from lance_late_fetch.storage.assemble import Assembler, Lookup, Output
 from lance_late_fetch.storage.conform import conform_column, same_values
 from lance_late_fetch.storage.fetch import (
@@ -19,6 +20,7 @@ from lance_late_fetch.storage.fetch import (
     addresses_of,
     fetch_batches,
     field_ids,
+    live_addresses,
 )
 from lance_late_fetch.storage.ledger import bitmap
 from lance_late_fetch.storage.source import Table
@@ -70,11 +72,7 @@ class Merge:
 
     def _merge(self, fragment_id: int, targets: Addresses, places: Addresses) -> Merged:
         fragment, footprint = self.head.open().get_fragment(fragment_id), bitmap(targets & OFFSET_MASK)
-        live = (
-            targets[:0]
-            if fragment is None
-            else addresses_of(fragment.to_table([], with_row_address=True)[ADDRESS])
-        )
+        live = targets[:0] if fragment is None else live_addresses(fragment)
         remain = np.isin(targets, live)
         if not remain.all() and (self.moved_from is None or fragment_id in self.moved_from):
             raise self._stale("have been updated or compacted")
@@ -160,7 +158,7 @@ def _files_of(dataset: lance.LanceDataset, fragment: lance.LanceFragment | None,
 def moved_from(pinned: lance.LanceDataset, head: lance.LanceDataset) -> frozenset[int] | None:
     """Tells a row that was deleted, which needs no value, from one that lives on elsewhere."""
     versions, moved = range(pinned.version + 1, head.version + 1), set()
-    if not set(versions) <= {ref["version"] for ref in head.version_refs()}:
+    if not set(versions) <= set(history.versions(head)):
         return None
     for transaction in map(head.read_transaction, versions):
         operation = transaction and transaction.operation

@@ -1,14 +1,12 @@
 """Tables that live only during a run, in the target's folder, where every executor can reach them."""
 
-import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import lance
 
-from lance_late_fetch.errors import STORE_ERRORS
 from lance_late_fetch.location import Location
-from lance_late_fetch.snapshot import Pin
 from lance_late_fetch.storage import tables
 from lance_late_fetch.storage.destination import Destination
 from lance_late_fetch.storage.ledger import FOLDER
@@ -18,14 +16,8 @@ from lance_late_fetch.storage.write import Staged, write_files
 _BASE_ID = 1
 
 
-@contextlib.contextmanager
-def scratch_location(target: Location, name: str) -> Iterator[Location]:
-    location = target.child(f"{FOLDER}/scratch/{name}")
-    try:
-        yield location
-    finally:
-        with contextlib.suppress(*STORE_ERRORS):  # a leftover is harmless
-            lance.LanceDataset.drop(location.uri, location.storage_options)
+def scratch_location(target: Location, name: str) -> AbstractContextManager[Location]:
+    return tables.dropped_afterwards(target.child(f"{FOLDER}/scratch/{name}"))
 
 
 def staged_table(at: Location, destination: Destination, staged: Sequence[Staged]) -> Table:
@@ -39,4 +31,4 @@ def staged_table(at: Location, destination: Destination, staged: Sequence[Staged
     schema = write_files([], destination)[1] if fragments else destination.schema
     operation = lance.LanceOperation.Overwrite(schema, fragments, bases)
     dataset = lance.LanceDataset.commit(at.uri, operation, storage_options=at.storage_options)
-    return Table(Pin(at.uri, dataset.version, commit_id=tables.commit_id(dataset)), at)
+    return Table(tables.pin_of(dataset, at), at)

@@ -15,7 +15,7 @@ from lance_late_fetch.snapshot import Pin
 from lance_late_fetch.storage import tables
 from lance_late_fetch.storage.added_rows import Bounds, added_rows, live_rows
 from lance_late_fetch.storage.arrow_types import fixed_width, has_blob, survives_spark
-from lance_late_fetch.storage.fetch import ADDRESS, BATCH_BYTES, ColumnReader, addresses_of, fetch_batches
+from lance_late_fetch.storage.fetch import ADDRESS, BATCH_BYTES, ColumnReader, fetch_batches, live_addresses
 from lance_late_fetch.storage.parallel import read_each
 
 HEAVY_BYTES = 256
@@ -97,11 +97,9 @@ class Source:
         self.name, self.table = name, table
         dataset = tables.open_pinned(table.pin, table.location)
         rows = live_rows(dataset, table.added)
-        fragments = [fragment for fragment in dataset.get_fragments() if fragment.fragment_id in rows]
-        self.rows = sum(rows.values())
-        self.files = fragments_of(name, fragments)
+        self.fragments, self.rows = list(rows), sum(rows.values())
         survey = np.concatenate(
-            [np.empty(0, np.int64), *read_each(table.location, _survey, _telling(fragments))]
+            [np.empty(0, np.int64), *read_each(table.location, _survey, _telling(self.fragments))]
         )
         columns = read_each(table.location, partial(self._describe, survey), list(dataset.schema))
         self.columns = {column.name: column for column in columns}
@@ -154,7 +152,7 @@ def _size(fragment: lance.LanceFragment) -> int:
 
 
 def _survey(fragment: lance.LanceFragment) -> np.ndarray:
-    return addresses_of(fragment.to_table([], limit=_SURVEYED_ROWS, with_row_address=True)[ADDRESS])
+    return live_addresses(fragment, _SURVEYED_ROWS)
 
 
 def _telling(fragments: list[lance.LanceFragment]) -> list[lance.LanceFragment]:

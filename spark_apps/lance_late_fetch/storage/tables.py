@@ -1,7 +1,9 @@
 """Opening tables, and pinning their versions."""
 
+import contextlib
 import logging
 import uuid
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import cast
 
@@ -74,6 +76,10 @@ def pin_version(
     elif asof is not None:
         version = _version_at(open_latest(location), asof)
     dataset = open_latest(location) if version is None else open_pinned(Pin(location.uri, version), location)
+    return pin_of(dataset, location, conn_id)
+
+
+def pin_of(dataset: lance.LanceDataset, location: Location, conn_id: str | None = None) -> Pin:
     return Pin(location.uri, dataset.version, conn_id, commit_id(dataset))
 
 
@@ -115,6 +121,15 @@ def protected_versions(dataset: lance.LanceDataset) -> set[int]:
 def version_times(dataset: lance.LanceDataset) -> dict[int, datetime]:
     # Lance gives each time in the machine's zone, without saying so.
     return {v["version"]: cast(datetime, v["timestamp"]).astimezone(UTC) for v in dataset.versions()}
+
+
+@contextlib.contextmanager
+def dropped_afterwards(location: Location) -> Iterator[Location]:
+    try:
+        yield location
+    finally:
+        with contextlib.suppress(*STORE_ERRORS):  # a leftover is harmless
+            lance.LanceDataset.drop(location.uri, location.storage_options)
 
 
 def store_error(doing: str, error: BaseException, *locations: Location) -> TransientError:
