@@ -11,9 +11,9 @@ from airflow.sdk import Asset, AssetAlias, AssetWatcher, Context
 
 from airflow_lance.triggers import LanceChangeTrigger
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.location import clean_uri
-from lance_late_fetch.receipt import Receipt
-from lance_late_fetch.snapshot import Pin
+from lance_late_fetch.spec.pin import Pin
+from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.table import clean_uri
 
 __all__ = ["lance_asset", "watched_lance_asset"]
 

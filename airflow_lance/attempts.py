@@ -5,7 +5,7 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from lance_late_fetch.job import Attempt, Backfill, Query, Target, digest, query_hash
+from lance_late_fetch.spec.job import Attempt, Backfill, Query, Target, digest, query_hash
 
 
 def identity_of(instance: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from airflow.sdk import BaseHook
 from airflow.sdk.log import mask_secret
 
 from lance_late_fetch.errors import STORE_ERRORS, JobError, LateFetchError, brief
-from lance_late_fetch.location import Location, clean_uri, redact, secrets_in
+from lance_late_fetch.spec.table import Location, clean_uri, redact, secrets_in
 
 if TYPE_CHECKING:
     import lance
@@ -78,8 +78,8 @@ class LanceHook(BaseHook):
         return Location(cleaned, self.get_storage_options(cleaned))
 
     def get_dataset(self, uri: str, version: int | None = None) -> "lance.LanceDataset":
-        from lance_late_fetch.snapshot import Pin
-        from lance_late_fetch.storage.tables import open_latest, open_pinned
+        from lance_late_fetch.spec.pin import Pin
+        from lance_late_fetch.table.pins import open_latest, open_pinned
 
         location = self.location(uri)
         return open_latest(location) if version is None else open_pinned(Pin(location.uri, version), location)

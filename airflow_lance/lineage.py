@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from lance_late_fetch.errors import STORE_ERRORS, LateFetchError
-from lance_late_fetch.location import Location
-from lance_late_fetch.snapshot import Pin
+from lance_late_fetch.spec.pin import Pin
+from lance_late_fetch.spec.table import Location
 
 if TYPE_CHECKING:
     from openlineage.client.event_v2 import Dataset
@@ -52,7 +52,7 @@ class Lineage:
 
 
 def described(pinned: Iterable[tuple[Pin, Location]]) -> list[Described]:
-    from lance_late_fetch.storage.tables import open_pinned
+    from lance_late_fetch.table.pins import open_pinned
 
     found = []
     for pin, location in pinned:

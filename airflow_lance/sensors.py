@@ -12,9 +12,9 @@ from airflow_lance import templated
 from airflow_lance.operators.base import LanceOperator
 from airflow_lance.triggers import LanceSensorTrigger, look
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.job import digest, partition_text, partition_values
-from lance_late_fetch.location import clean_uri
-from lance_late_fetch.snapshot import Pin
+from lance_late_fetch.spec.job import digest, partition_text, partition_values
+from lance_late_fetch.spec.pin import Pin
+from lance_late_fetch.spec.table import clean_uri
 
 __all__ = ["LanceRowsSensor", "LanceVersionSensor"]
 

@@ -10,8 +10,8 @@ from asgiref.sync import sync_to_async
 
 from airflow_lance.hooks import LanceHook
 from lance_late_fetch.errors import JobError, TransientError
-from lance_late_fetch.job import digest
-from lance_late_fetch.snapshot import Pin
+from lance_late_fetch.spec.job import digest
+from lance_late_fetch.spec.pin import Pin
 
 _SEEN = "lance_seen"
 #: A version counts as seen only after this, so that a triggerer that dies repeats an event rather than loses it.
@@ -22,7 +22,7 @@ def look(
     uri: str, conn_id: str | None, seen: Pin | None, wanted: dict[str, Any] | None
 ) -> tuple[Pin | None, bool]:
     """The pin of the latest version, and whether it is what is waited for."""
-    from lance_late_fetch.storage import arrival
+    from lance_late_fetch.changes import new_data as arrival
 
     location = LanceHook(conn_id).location(uri)
     latest, is_there = arrival.look(location, seen, arrival.MatchingRows(**wanted) if wanted else None)

@@ -10,11 +10,11 @@ import lance
 import numpy as np
 import pyarrow as pa
 
-from airflow_lance.local_run import SparkOptions, submit
+from airflow_lance.launchers.local import SparkOptions, submit
 from benchmarks.meter import metered
-from lance_late_fetch.job import Job, Query, Target
-from lance_late_fetch.location import Location
-from lance_late_fetch.storage.tables import pin_version
+from lance_late_fetch.spec.job import Job, Query, Target
+from lance_late_fetch.spec.table import Location
+from lance_late_fetch.table.pins import pin_version
 
 QUERIES = {
     "fetched late": "SELECT * FROM t DISTRIBUTE BY id",

@@ -8,7 +8,7 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from airflow_lance.submission import find_spark_submit
+from airflow_lance.launchers.submission import find_spark_submit
 from benchmarks.jobs import JOBS
 from benchmarks.meter import metered
 from benchmarks.trial import Trial

@@ -17,8 +17,8 @@ from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 
 from benchmarks.jobs import JOBS, Job
 from benchmarks.trial import Trial
+from lance_late_fetch.arrow.types import spark_type
 from lance_late_fetch.catalyst.metrics import stages
-from lance_late_fetch.storage.arrow_types import spark_type
 
 _LIGHT = ["id", "ds", "url", "score"]
 _BATCH_BYTES = 8_000_000

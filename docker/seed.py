@@ -9,9 +9,9 @@ from urllib.request import Request, urlopen
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from airflow_lance.cli.sample_table import append_crawl, read_documents
 from airflow_lance.hooks import LanceHook
-from airflow_lance.sample_table import append_crawl, read_documents
-from lance_late_fetch.storage.tables import open_if_exists
+from lance_late_fetch.table.pins import open_if_exists
 
 crawl = LanceHook("lake").location("s3://lake/crawl.lance")
 urlopen(Request(f"{crawl.options['aws_endpoint']}/lake", method="PUT")).close()

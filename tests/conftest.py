@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from lance_late_fetch.location import Location
-from tests import s3
-from tests.manual import examples
+from lance_late_fetch.spec.table import Location
+from tests.support import s3
+from tests.support.manual import examples
 
 # Importing Airflow must never touch the developer's own.
 _AIRFLOW_HOME = tempfile.TemporaryDirectory()
@@ -55,7 +55,7 @@ def spark(tmp_path_factory, spark_defaults):
 
 @pytest.fixture
 def engine(spark, tmp_path):
-    from tests.engine import Engine
+    from tests.support.engine import Engine
 
     return Engine(spark.newSession(), tmp_path)
 
@@ -91,7 +91,7 @@ def proxied(proxy):
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
-    from tests.services import Cluster
+    from tests.support.services import Cluster
 
     with Cluster(tmp_path_factory.mktemp("cluster")).started() as running:
         yield running
@@ -100,7 +100,7 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def spark_defaults(tmp_path_factory):
     """The site's spark-defaults.conf for every spark-submit of the tests."""
-    from tests.services import QUICK_JVM
+    from tests.support.services import QUICK_JVM
 
     folder = tmp_path_factory.mktemp("spark-conf")
     settings = {
@@ -133,8 +133,8 @@ def watched(_watching_proxy):
 @pytest.fixture(scope="session")
 def airflow(tmp_path_factory, cluster, _watching_proxy, spark_defaults):
     """A running Airflow with the example DAGs, set up as in docker-compose.yaml, and the tests' own DAGs."""
-    from tests.services import Airflow
-    from tests.tasks import lake_connection
+    from tests.support.services import Airflow
+    from tests.support.tasks import lake_connection
 
     home, here = tmp_path_factory.mktemp("airflow"), Path(__file__).parent
     for folder in (here / "dags", here.parent / "dags"):

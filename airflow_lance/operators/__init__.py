@@ -4,7 +4,7 @@ from airflow_lance.operators.add_columns import LanceAddColumnsOperator
 from airflow_lance.operators.late_fetch import LanceLateFetchSparkOperator
 from airflow_lance.operators.maintenance import LanceMaintenanceOperator
 from airflow_lance.operators.snapshot import LanceSnapshotOperator
-from lance_late_fetch.checks import Checks
+from lance_late_fetch.spec.checks import Checks
 
 __all__ = [
     "Checks",

@@ -9,8 +9,8 @@ from airflow_lance import templated
 from airflow_lance.attempts import attempt_for
 from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.spark_job import LanceSparkJobOperator, pinned_uri
-from lance_late_fetch.checks import Checks
-from lance_late_fetch.job import Backfill, Job, backfill_query
+from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.job import Backfill, Job, backfill_query
 
 
 class LanceAddColumnsOperator(LanceSparkJobOperator):

@@ -10,7 +10,7 @@ from airflow.sdk import Context
 from airflow_lance import templated
 from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.base import LanceOperator
-from lance_late_fetch.receipt import size_text
+from lance_late_fetch.spec.receipt import size_text
 
 
 class LanceMaintenanceOperator(LanceOperator):
@@ -56,7 +56,7 @@ class LanceMaintenanceOperator(LanceOperator):
         self.declare_tables(kwargs, reads=[uri])  # an outlet would start DAGs though no row has changed
 
     def execute(self, context: Context) -> dict[str, Any]:
-        from lance_late_fetch.storage.maintenance import maintain
+        from lance_late_fetch.maintenance import maintain
 
         with templated.failing_at_once():
             done = maintain(

@@ -11,8 +11,8 @@ from airflow_lance.hooks import LanceHook
 from airflow_lance.lineage import Lineage, described
 from airflow_lance.operators.base import LanceOperator
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.location import Location
-from lance_late_fetch.snapshot import parse_version
+from lance_late_fetch.spec.pin import parse_version
+from lance_late_fetch.spec.table import Location
 
 
 class LanceSnapshotOperator(LanceOperator):
@@ -64,7 +64,7 @@ class LanceSnapshotOperator(LanceOperator):
         self.declare_tables(kwargs, reads=[uri])
 
     def execute(self, context: Context) -> dict[str, Any]:
-        from lance_late_fetch.storage import tables
+        from lance_late_fetch.table import pins as tables
 
         with templated.failing_at_once():
             chosen = [
@@ -92,7 +92,7 @@ class LanceSnapshotOperator(LanceOperator):
         return pin.to_json()
 
     def _announced_version(self, context: Context, location: Location) -> int | None:
-        from lance_late_fetch.storage import tables
+        from lance_late_fetch.table import pins as tables
 
         announced = assets.announced_pins(context, location.uri)
         if not announced:

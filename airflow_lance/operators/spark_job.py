@@ -10,22 +10,22 @@ from airflow.sdk.log import mask_secret, redact  # type: ignore[attr-defined]
 
 from airflow_lance import assets
 from airflow_lance.hooks import LanceHook
+from airflow_lance.launchers.spark_hook import LateFetchSubmitHook, require_spark_connection
+from airflow_lance.launchers.submission import Submission, prepare
 from airflow_lance.lineage import Described, Lineage, described
 from airflow_lance.operators.base import LanceOperator
 from airflow_lance.report.advice import advice
 from airflow_lance.report.contents import gather
 from airflow_lance.report.link import RunReportLink, keep
-from airflow_lance.spark_hook import LateFetchSubmitHook, require_spark_connection
-from airflow_lance.submission import Submission, prepare
+from lance_late_fetch.driver_protocol import failure_path
 from lance_late_fetch.errors import LateFetchError, brief
-from lance_late_fetch.handover import failure_path
-from lance_late_fetch.job import Credentials, Job, Parquet, Value
-from lance_late_fetch.location import Location
-from lance_late_fetch.receipt import Receipt
-from lance_late_fetch.snapshot import Pin
+from lance_late_fetch.spec.job import Credentials, Job, Parquet, Value
+from lance_late_fetch.spec.pin import Pin
+from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.table import Location
 
 if TYPE_CHECKING:
-    from lance_late_fetch.storage.ledger import Ledger
+    from lance_late_fetch.commit.receipt_log import Ledger
 
 
 class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
@@ -45,7 +45,7 @@ class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
 
     def publish_once(self, context: Context, job: Job, target: Location) -> Receipt:
         """The target alone tells whether a run has happened: exit codes and output can be lost."""
-        from lance_late_fetch.storage.ledger import Ledger
+        from lance_late_fetch.commit.receipt_log import Ledger
 
         _mask_as_quoted(job.query.parameters)
         ledger = Ledger(target)
@@ -155,8 +155,8 @@ def _mask_as_quoted(parameters: Mapping[str, Value]) -> None:
 
 
 def _narrowed(job: Job, sources: Mapping[str, Location], target: Location) -> Job:
-    from lance_late_fetch.storage import tables
-    from lance_late_fetch.storage.next_increment import next_increment
+    from lance_late_fetch.modes.increment import next_increment
+    from lance_late_fetch.table import pins as tables
 
     for name, pin in job.query.pins.items():
         tables.open_pinned(pin, sources[name])  # a vanished version needs no cluster to tell

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from airflow_lance.report.contents import Report
-from lance_late_fetch.measurements import Files, Join, Stage
-from lance_late_fetch.receipt import size_text
+from lance_late_fetch.spec.measurements import Files, Join, Stage
+from lance_late_fetch.spec.receipt import size_text
 
 _SKEW = 4
 _NOTABLE_SECONDS = 10

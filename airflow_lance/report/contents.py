@@ -7,12 +7,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from lance_late_fetch.driver_protocol import measurements_path
 from lance_late_fetch.errors import LateFetchError, TransientError
-from lance_late_fetch.handover import measurements_path
-from lance_late_fetch.job import Job, Parquet
-from lance_late_fetch.location import Location
-from lance_late_fetch.measurements import Measurements
-from lance_late_fetch.receipt import Receipt
+from lance_late_fetch.spec.job import Job, Parquet
+from lance_late_fetch.spec.measurements import Measurements
+from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.table import Location
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Report:
 
 
 def gather(job: Job, target: Location, outcome: Receipt | LateFetchError) -> Report:
-    from lance_late_fetch.storage.ledger import Ledger
+    from lance_late_fetch.commit.receipt_log import Ledger
 
     query, attempt = job.query, job.attempt
     receipt = outcome if isinstance(outcome, Receipt) else None

@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from airflow_lance.report.advice import advice
 from airflow_lance.report.contents import Report
-from lance_late_fetch.receipt import size_text
+from lance_late_fetch.spec.receipt import size_text
 
 CONTENT_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 

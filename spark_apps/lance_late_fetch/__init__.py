@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lance_late_fetch.checks import Checks
-    from lance_late_fetch.spark.library import fetch, publish, read
+    from lance_late_fetch.api import fetch, publish, read
+    from lance_late_fetch.spec.checks import Checks
 
 __all__ = ["Checks", "fetch", "publish", "read"]
 __version__ = "0.2.0"
@@ -18,4 +18,4 @@ __version__ = "0.2.0"
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{'checks' if name == 'Checks' else 'spark.library'}"), name)
+    return getattr(import_module(f"{__name__}.{'spec.checks' if name == 'Checks' else 'api'}"), name)

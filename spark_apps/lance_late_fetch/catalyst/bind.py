@@ -9,8 +9,8 @@ from lance_late_fetch.catalyst import jvm, leaves
 from lance_late_fetch.catalyst.filters import lance_filter
 from lance_late_fetch.catalyst.jvm import Node
 from lance_late_fetch.catalyst.leaves import Leaf
-from lance_late_fetch.storage.scan import Form, ScanColumn
-from lance_late_fetch.storage.source import Source
+from lance_late_fetch.reading.scan import Form, ScanColumn
+from lance_late_fetch.reading.source import Source
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from decimal import Decimal
 import pyarrow as pa
 from pyarrow import types
 
+from lance_late_fetch.arrow.types import has_blob, is_text
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
-from lance_late_fetch.storage.arrow_types import has_blob, is_text
 
 _OPERATORS = {
     "EqualTo": "=",

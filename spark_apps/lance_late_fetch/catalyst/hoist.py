@@ -9,11 +9,11 @@ from functools import reduce
 
 import pyarrow as pa
 
+from lance_late_fetch.arrow.types import has_blob, is_bytes, is_nanosecond, is_text, plain_type
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
 from lance_late_fetch.catalyst.lineage import NOTHING, Derivation, Lineage, Threaded, Wanted
-from lance_late_fetch.storage.arrow_types import has_blob, is_bytes, is_nanosecond, is_text, plain_type
-from lance_late_fetch.storage.scan import Form
+from lance_late_fetch.reading.scan import Form
 
 # None of these can fail, so computing them for rows that the query later drops is harmless.
 _MEASURES = {"Md5", "Sha1", "Sha2", "Crc32", "XxHash64", "Murmur3Hash", "Length", "OctetLength", "Size"}

@@ -10,8 +10,8 @@ from pyspark.sql.pandas.types import from_arrow_type
 
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
-from lance_late_fetch.storage.scan import Form, ScanColumn
-from lance_late_fetch.storage.source import Source
+from lance_late_fetch.reading.scan import Form, ScanColumn
+from lance_late_fetch.reading.source import Source
 
 _RDD = "org.apache.spark.sql.execution.LogicalRDD"
 _LONG_BYTES = 8

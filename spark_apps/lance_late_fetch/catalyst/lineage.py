@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
-from lance_late_fetch.storage.scan import Form
-from lance_late_fetch.storage.source import Column
+from lance_late_fetch.reading.scan import Form
+from lance_late_fetch.reading.source import Column
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
-from lance_late_fetch.measurements import Join, Stage
+from lance_late_fetch.spec.measurements import Join, Stage
 
 #: Just under a half, since at a half Spark takes the slower of two tasks.
 _QUANTILES = (0.4999, 1.0)

@@ -10,8 +10,8 @@ from lance_late_fetch.catalyst.bind import Need, ScanBuilder, bind
 from lance_late_fetch.catalyst.jvm import Node
 from lance_late_fetch.catalyst.thread import thread
 from lance_late_fetch.catalyst.trace import trace
-from lance_late_fetch.storage.assemble import ROW
-from lance_late_fetch.storage.source import Column, Source
+from lance_late_fetch.reading.assemble import ROW
+from lance_late_fetch.reading.source import Column, Source
 
 
 @dataclass(frozen=True)

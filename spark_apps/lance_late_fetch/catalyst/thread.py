@@ -17,8 +17,8 @@ from lance_late_fetch.catalyst.jvm import Node
 from lance_late_fetch.catalyst.leaves import Leaf
 from lance_late_fetch.catalyst.lineage import NOTHING, Derivation, Lineage, Threaded, Wanted
 from lance_late_fetch.catalyst.union import thread_union
-from lance_late_fetch.storage.scan import Form, ScanColumn
-from lance_late_fetch.storage.source import Source
+from lance_late_fetch.reading.scan import Form, ScanColumn
+from lance_late_fetch.reading.source import Source
 
 # These output their children's columns, and read a column only where an expression names it.
 _TRANSPARENT = {

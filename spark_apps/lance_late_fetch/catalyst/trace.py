@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from lance_late_fetch.catalyst import jvm, leaves
 from lance_late_fetch.catalyst.jvm import Node
-from lance_late_fetch.storage.source import Column, Source
+from lance_late_fetch.reading.source import Column, Source
 
 
 class _Computed(Exception):

@@ -3,7 +3,7 @@
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
 from lance_late_fetch.catalyst.lineage import Lineage, Threaded
-from lance_late_fetch.storage.source import Column
+from lance_late_fetch.reading.source import Column
 
 #: An added column: for each branch, the key of the attribute that fills it, or None for null.
 Slot = tuple[int | None, ...]

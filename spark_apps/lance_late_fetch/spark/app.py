@@ -13,12 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from importlib.resources import files
 
-from lance_late_fetch import events, handover
+from lance_late_fetch import driver_protocol as handover
+from lance_late_fetch import events
 from lance_late_fetch.catalyst.launch import submitted_conf
 from lance_late_fetch.errors import STORE_ERRORS, JobError, LateFetchError, TransientError, brief
-from lance_late_fetch.job import Job
-from lance_late_fetch.location import Location, redact
 from lance_late_fetch.spark.session import start_session
+from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.table import Location, redact
 
 _WATCH_SECONDS = 0.1
 
@@ -48,7 +49,7 @@ def main() -> int:
         events.emit("failure", failure)
         if sealed and job.target is not None:
             with contextlib.suppress(*STORE_ERRORS, ImportError):
-                from lance_late_fetch.storage.ledger import Ledger
+                from lance_late_fetch.commit.receipt_log import Ledger
 
                 ledger = Ledger(Location(job.target.uri, credentials.target))
                 ledger.put(handover.failure_path(job.attempt.run_key), failure)

@@ -13,23 +13,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import SparkSession
 
+from lance_late_fetch.commit.loop import commit
+from lance_late_fetch.commit.receipt_log import Footprint
 from lance_late_fetch.errors import JobError, TransientError
-from lance_late_fetch.job import Target
-from lance_late_fetch.receipt import Receipt
+from lance_late_fetch.modes.column_merge import PINNED_ADDRESS, Merge, Merged, moved_from, state_of
+from lance_late_fetch.modes.replace import require_rows
+from lance_late_fetch.reading.source import Table
 from lance_late_fetch.spark.failures import diagnosed
 from lance_late_fetch.spark.sizing import cores
 from lance_late_fetch.spark.staging import Work, staging, with_known_types
 from lance_late_fetch.spark.workers import MergeTask, answers
-from lance_late_fetch.storage import tables
-from lance_late_fetch.storage.commit import commit
-from lance_late_fetch.storage.destination import match_columns, prepare_columns
-from lance_late_fetch.storage.ledger import Footprint
-from lance_late_fetch.storage.merge import PINNED_ADDRESS, Merge, Merged, moved_from, state_of
-from lance_late_fetch.storage.publish import require_rows
-from lance_late_fetch.storage.scratch import scratch_location, staged_table
-from lance_late_fetch.storage.source import Table
-from lance_late_fetch.storage.transform import with_addresses
-from lance_late_fetch.storage.write import layout_of
+from lance_late_fetch.spec.job import Target
+from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.table import pins as tables
+from lance_late_fetch.writing.destination import match_columns, prepare_columns
+from lance_late_fetch.writing.fragments import layout_of
+from lance_late_fetch.writing.scratch import scratch_location, staged_table
+from lance_late_fetch.writing.transform import with_addresses
 
 
 def backfill_columns(work: Work) -> Receipt:

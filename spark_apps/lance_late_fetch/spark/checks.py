@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pyspark.sql import Column as SparkColumn
 from pyspark.sql import DataFrame, Row, SparkSession, functions
 
+from lance_late_fetch.arrow.types import is_bytes, is_text, plain_type, spark_type
 from lance_late_fetch.catalyst import leaves
-from lance_late_fetch.checks import Checks
 from lance_late_fetch.errors import JobError, choices
-from lance_late_fetch.job import quoted
+from lance_late_fetch.reading.assemble import ROW
+from lance_late_fetch.reading.source import Source, Table
 from lance_late_fetch.spark.plan import plan_frame
-from lance_late_fetch.storage.arrow_types import is_bytes, is_text, plain_type, spark_type
-from lance_late_fetch.storage.assemble import ROW
-from lance_late_fetch.storage.destination import find_name
-from lance_late_fetch.storage.source import Source, Table
+from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.job import quoted
+from lance_late_fetch.writing.destination import find_name
 
 log = logging.getLogger(__name__)
 

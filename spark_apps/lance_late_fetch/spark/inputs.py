@@ -10,11 +10,11 @@ from pyspark.sql import DataFrame, SparkSession
 from lance_late_fetch import user_code
 from lance_late_fetch.catalyst import leaves, statement
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.job import Credentials, Parquet, Query, digest, quoted
-from lance_late_fetch.location import Location
+from lance_late_fetch.reading.source import Source, Table
 from lance_late_fetch.spark.parquet import Listing, read_parquet, size_batches
 from lance_late_fetch.spark.scans import runnable_stand_in
-from lance_late_fetch.storage.source import Source, Table
+from lance_late_fetch.spec.job import Credentials, Parquet, Query, digest, quoted
+from lance_late_fetch.spec.table import Location
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from dataclasses import replace
 from pyspark.sql import DataFrame
 
 from lance_late_fetch.catalyst import metrics
-from lance_late_fetch.location import Location
-from lance_late_fetch.measurements import Files, LateColumn, Measurements, Scanned, Stage
+from lance_late_fetch.reading.source import Source, fragments_of
 from lance_late_fetch.spark.inputs import Inputs
 from lance_late_fetch.spark.plan import Plan
-from lance_late_fetch.storage.source import Source, fragments_of
-from lance_late_fetch.storage.tables import open_if_exists
-from lance_late_fetch.storage.write import Staged
+from lance_late_fetch.spec.measurements import Files, LateColumn, Measurements, Scanned, Stage
+from lance_late_fetch.spec.table import Location
+from lance_late_fetch.table.pins import open_if_exists
+from lance_late_fetch.writing.fragments import Staged
 
 FETCH_AND_WRITE = "Fetch and write"
 

@@ -10,20 +10,20 @@ from pyspark.sql import DataFrame
 from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import ArrayType, DataType, MapType, StructType, TimestampType
 
+from lance_late_fetch.arrow.types import fits, plain_type, spark_type
 from lance_late_fetch.catalyst import physical, statement
 from lance_late_fetch.catalyst.bind import Need
 from lance_late_fetch.catalyst.physical import Physical
 from lance_late_fetch.catalyst.rewrite import ResultColumn, Rewritten, rewrite
 from lance_late_fetch.errors import JobError, choices
-from lance_late_fetch.explanation import Explanation, ScanSummary
+from lance_late_fetch.reading.assemble import Lookup, Output
+from lance_late_fetch.reading.scan import Form, ScanColumn
+from lance_late_fetch.reading.source import Column, Source
 from lance_late_fetch.spark.parquet import why_not_vectorised
 from lance_late_fetch.spark.scans import build_scan
-from lance_late_fetch.spark.tally import Tally
-from lance_late_fetch.storage.arrow_types import fits, plain_type, spark_type
-from lance_late_fetch.storage.assemble import Lookup, Output
-from lance_late_fetch.storage.destination import require_distinct
-from lance_late_fetch.storage.scan import Form, ScanColumn
-from lance_late_fetch.storage.source import Column, Source
+from lance_late_fetch.spark.task_counters import Tally
+from lance_late_fetch.spec.explanation import Explanation, ScanSummary
+from lance_late_fetch.writing.destination import require_distinct
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from pyspark.sql import SparkSession
 
 from lance_late_fetch.catalyst import metrics
 from lance_late_fetch.catalyst.metrics import RunningStage
-from lance_late_fetch.location import Location
-from lance_late_fetch.receipt import size_text
-from lance_late_fetch.spark.tally import Tally
-from lance_late_fetch.storage.beacon import Beacon
+from lance_late_fetch.spark.task_counters import Tally
+from lance_late_fetch.spec.receipt import size_text
+from lance_late_fetch.spec.table import Location
+from lance_late_fetch.writing.task_progress import Beacon
 
 log = logging.getLogger(__name__)
 

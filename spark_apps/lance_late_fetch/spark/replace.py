@@ -7,18 +7,18 @@ from functools import partial
 
 from pyspark.sql import SparkSession
 
+from lance_late_fetch.commit.receipt_log import Ledger
 from lance_late_fetch.errors import STORE_ERRORS, JobError
-from lance_late_fetch.job import Target
-from lance_late_fetch.receipt import Receipt, size_text
+from lance_late_fetch.modes.replace import Publication, publish
 from lance_late_fetch.spark.sizing import cores
 from lance_late_fetch.spark.staging import Staging, Work, staging, with_known_types
 from lance_late_fetch.spark.workers import RemovalTask, answers
-from lance_late_fetch.storage.destination import Destination, prepare_destination
-from lance_late_fetch.storage.ledger import Ledger
-from lance_late_fetch.storage.publish import Publication, publish
-from lance_late_fetch.storage.replaced_rows import Planned
-from lance_late_fetch.storage.scratch import scratch_location, staged_table
-from lance_late_fetch.storage.tables import open_if_exists, open_latest
+from lance_late_fetch.spec.job import Target
+from lance_late_fetch.spec.receipt import Receipt, size_text
+from lance_late_fetch.table.pins import open_if_exists, open_latest
+from lance_late_fetch.writing.destination import Destination, prepare_destination
+from lance_late_fetch.writing.removal import Planned
+from lance_late_fetch.writing.scratch import scratch_location, staged_table
 
 log = logging.getLogger(__name__)
 

@@ -7,20 +7,20 @@ from functools import partial
 
 from pyspark.sql import SparkSession
 
+from lance_late_fetch.commit.receipt_log import FOLDER, Ledger
+from lance_late_fetch.driver_protocol import measurements_path
 from lance_late_fetch.errors import STORE_ERRORS
-from lance_late_fetch.explanation import Explanation
-from lance_late_fetch.handover import measurements_path
-from lance_late_fetch.job import Attempt, Backfill, Credentials, Query, Target, query_hash
-from lance_late_fetch.location import Location
-from lance_late_fetch.measurements import Measurements
-from lance_late_fetch.receipt import Receipt
 from lance_late_fetch.spark.backfill import backfill_columns
 from lance_late_fetch.spark.failures import diagnosed
 from lance_late_fetch.spark.inputs import open_inputs
 from lance_late_fetch.spark.plan import plan_frame
 from lance_late_fetch.spark.replace import replace_rows
 from lance_late_fetch.spark.staging import Work
-from lance_late_fetch.storage.ledger import FOLDER, Ledger
+from lance_late_fetch.spec.explanation import Explanation
+from lance_late_fetch.spec.job import Attempt, Backfill, Credentials, Query, Target, query_hash
+from lance_late_fetch.spec.measurements import Measurements
+from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.table import Location
 
 
 def explain(spark: SparkSession, query: Query, credentials: Credentials) -> Explanation:

@@ -6,17 +6,17 @@ from pyspark.sql import Column as SparkColumn
 from pyspark.sql import DataFrame, SparkSession, functions
 from pyspark.sql.pandas.types import from_arrow_schema, from_arrow_type
 
+from lance_late_fetch.arrow.types import is_nanosecond, spark_type, survives_spark
 from lance_late_fetch.catalyst import leaves
 from lance_late_fetch.catalyst.bind import Need
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.location import secrets_in
+from lance_late_fetch.reading.fetch import ADDRESS
+from lance_late_fetch.reading.scan import Form, Scan, ScanColumn
+from lance_late_fetch.reading.source import Column, Source
 from lance_late_fetch.spark.sizing import cores, largest_row, task_count
-from lance_late_fetch.spark.tally import Tally
+from lance_late_fetch.spark.task_counters import Tally
 from lance_late_fetch.spark.workers import ScanTask
-from lance_late_fetch.storage.arrow_types import is_nanosecond, spark_type, survives_spark
-from lance_late_fetch.storage.fetch import ADDRESS
-from lance_late_fetch.storage.scan import Form, Scan, ScanColumn
-from lance_late_fetch.storage.source import Column, Source
+from lance_late_fetch.spec.table import secrets_in
 
 _ROW_OVERHEAD_BYTES = 16
 _DERIVED_BYTES = 32

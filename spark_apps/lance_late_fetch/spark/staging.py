@@ -10,13 +10,12 @@ from functools import cached_property
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
+from lance_late_fetch.arrow.types import walk
 from lance_late_fetch.catalyst import metrics
-from lance_late_fetch.checks import Checks
 from lance_late_fetch.errors import JobError, brief
-from lance_late_fetch.job import Attempt
-from lance_late_fetch.location import Location
-from lance_late_fetch.measurements import Measurements, Stage
-from lance_late_fetch.receipt import Receipt
+from lance_late_fetch.modes.replace import require_rows
+from lance_late_fetch.reading.assemble import ROW
+from lance_late_fetch.reading.source import Table
 from lance_late_fetch.spark import checks as checking
 from lance_late_fetch.spark.failures import diagnosed
 from lance_late_fetch.spark.inputs import Inputs
@@ -25,13 +24,14 @@ from lance_late_fetch.spark.plan import Plan, plan_frame
 from lance_late_fetch.spark.progress import Progress
 from lance_late_fetch.spark.shuffle import Placed, placed
 from lance_late_fetch.spark.workers import SampleTask, WriteTask, answering, answers, collected
-from lance_late_fetch.storage.arrow_types import walk
-from lance_late_fetch.storage.assemble import ROW
-from lance_late_fetch.storage.destination import Destination
-from lance_late_fetch.storage.publish import require_rows
-from lance_late_fetch.storage.source import Table
-from lance_late_fetch.storage.transform import Rows, Shape, Transform
-from lance_late_fetch.storage.write import Staged
+from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.job import Attempt
+from lance_late_fetch.spec.measurements import Measurements, Stage
+from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.table import Location
+from lance_late_fetch.writing.destination import Destination
+from lance_late_fetch.writing.fragments import Staged
+from lance_late_fetch.writing.transform import Rows, Shape, Transform
 
 log = logging.getLogger(__name__)
 

@@ -11,19 +11,19 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import DataFrame
 
+from lance_late_fetch.arrow.cast import conform_column
 from lance_late_fetch.errors import STORE_ERRORS, TransientError, brief
-from lance_late_fetch.location import redact
-from lance_late_fetch.spark.tally import Recorder
-from lance_late_fetch.storage.assemble import Assembler, Output
-from lance_late_fetch.storage.beacon import Beacon
-from lance_late_fetch.storage.conform import conform_column
-from lance_late_fetch.storage.destination import Destination
-from lance_late_fetch.storage.merge import Merge
-from lance_late_fetch.storage.replaced_rows import Remover
-from lance_late_fetch.storage.scan import Scan
-from lance_late_fetch.storage.tables import open_latest
-from lance_late_fetch.storage.transform import Rows, Transform
-from lance_late_fetch.storage.write import stage
+from lance_late_fetch.modes.column_merge import Merge
+from lance_late_fetch.reading.assemble import Assembler, Output
+from lance_late_fetch.reading.scan import Scan
+from lance_late_fetch.spark.task_counters import Recorder
+from lance_late_fetch.spec.table import redact
+from lance_late_fetch.table.pins import open_latest
+from lance_late_fetch.writing.destination import Destination
+from lance_late_fetch.writing.fragments import stage
+from lance_late_fetch.writing.removal import Remover
+from lance_late_fetch.writing.task_progress import Beacon
+from lance_late_fetch.writing.transform import Rows, Transform
 
 Task = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 

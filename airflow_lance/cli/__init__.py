@@ -1,0 +1,5 @@
+"""The `airflow-lance` command."""
+
+from airflow_lance.cli.commands import main
+
+__all__ = ["main"]

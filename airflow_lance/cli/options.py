@@ -1,0 +1,236 @@
+"""Groups of options that commands share."""
+
+import inspect
+from collections.abc import Callable
+from datetime import date, datetime
+from decimal import Decimal
+from functools import reduce, wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from airflow_lance.launchers.local import SparkOptions
+from lance_late_fetch.errors import JobError, choices
+from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.job import Query, Value, backfill_query, is_parquet, parquet
+from lance_late_fetch.spec.pin import Pin, parse_since, parse_version
+from lance_late_fetch.spec.table import Location, clean_uri
+
+_TYPES: dict[str, Callable[[str], Value]] = {
+    "str": str,
+    "int": int,
+    "float": float,
+    "decimal": Decimal,
+    "bool": click.BOOL,
+    "date": date.fromisoformat,
+    "timestamp": datetime.fromisoformat,
+}
+
+
+def pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for text in values:
+        name, equals, value = text.partition("=")
+        if not equals or not name.strip():
+            raise click.BadParameter(f"{text!r} is not of the form NAME=VALUE.")
+        if name.strip() in found:
+            raise click.BadParameter(f"{name!r} is given twice.")
+        found[name.strip()] = value
+    return found
+
+
+def pair_option(*names: str, metavar: str, help: str, required: bool = False) -> Callable[[Any], Any]:
+    return click.option(*names, metavar=metavar, help=help, required=required, multiple=True, callback=pairs)
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def _in_a_folder(_: click.Context, __: click.Parameter, file: Path | None) -> Path | None:
+    if file and not file.parent.is_dir():
+        raise click.BadParameter(f"There is no folder {file.parent}.")
+    return file
+
+
+report_option = click.option(
+    "--report",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    callback=_in_a_folder,
+    help="Write the run's report to this HTML file.",
+)
+
+_param_option = pair_option(
+    "--param", "params", metavar="NAME[:TYPE]=VALUE", help=f"A value for :NAME, as {', '.join(_TYPES)}."
+)
+_FUNCTION = "MODULE:NAME"
+
+Command = Callable[..., None]
+
+
+def _grouped(
+    name: str, build: Callable[..., Any], *options: Callable[[Any], Any]
+) -> Callable[[Command], Command]:
+    """Adds options to a command, which gets what `build` makes of them as its argument `name`."""
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_group(**given: Any) -> None:
+            group = build(**{key: given.pop(key) for key in inspect.signature(build).parameters})
+            command(**given, **{name: group})
+
+        return reduce(lambda decorated, option: option(decorated), reversed(options), with_group)
+
+    return decorate
+
+
+def _spark(master: str, conf: dict[str, str], py_files: tuple[str, ...], verbose: bool) -> SparkOptions:
+    return SparkOptions(master, [f"{key}={value}" for key, value in conf.items()], py_files, verbose)
+
+
+def _checks(
+    min_rows: int | None,
+    max_rows: int | None,
+    unique: tuple[str, ...],
+    not_null: tuple[str, ...],
+    max_fanout: float | None,
+    predicates: tuple[str, ...],
+) -> Checks | None:
+    checks = Checks(min_rows, max_rows, unique, not_null, max_fanout, predicates)
+    return None if checks == Checks() else checks
+
+
+def _pinned(uri: str, version: str | None, since: str | None = None) -> Pin:
+    from lance_late_fetch.table.pins import pin_version
+
+    pin = pin_version(Location(clean_uri(uri)), version=None if version is None else parse_version(version))
+    return pin if since is None else pin.starting(parse_since(since))
+
+
+def _query(
+    sources: dict[str, str],
+    pins: dict[str, str],
+    since: dict[str, str],
+    sql: str | None,
+    sql_file: Path | None,
+    job: str | None,
+    transform: str | None,
+    params: dict[str, str],
+    require_late: tuple[str, ...],
+) -> Query:
+    if [sql, sql_file, job].count(None) != 2:
+        raise click.UsageError("Give exactly one of --sql, --sql-file and --job.")
+    tables = [name for name, uri in sources.items() if not is_parquet(uri)]
+    for option, name in [*(("--pin", name) for name in pins), *(("--since", name) for name in since)]:
+        if name.lower() not in map(str.lower, tables):
+            raise JobError(f"{option} names {name!r}, which is no source in Lance. {choices(name, tables)}")
+    versions = {name.lower(): version for name, version in pins.items()}
+    starts = {name.lower(): start for name, start in since.items()}
+    return Query(
+        {
+            n: _pinned(uri, versions.get(n.lower()), starts.get(n.lower())) if n in tables else parquet(uri)
+            for n, uri in sources.items()
+        },
+        _read(sql_file) if sql_file else sql,
+        dict(map(_typed, params, params.values())),
+        require_late,
+        job,
+        transform,
+    )
+
+
+def _backfill_query(
+    uri: str,
+    version: str | None,
+    where: str | None,
+    read_columns: tuple[str, ...],
+    transform: str,
+    params: dict[str, str],
+) -> Query:
+    parameters = dict(map(_typed, params, params.values()))
+    return backfill_query(_pinned(uri, version), where, read_columns, transform, parameters)
+
+
+spark_options = _grouped(
+    "spark",
+    _spark,
+    click.option("--master", default=SparkOptions.master, show_default=True, help="Spark's master URL."),
+    pair_option("--conf", metavar="KEY=VALUE", help="A Spark setting."),
+    click.option(
+        "--py-files", multiple=True, metavar="FILES", help="Your .py or .zip files, with commas between."
+    ),
+    click.option("--verbose", is_flag=True, help="Show Spark's own output."),
+)
+check_options = _grouped(
+    "checks",
+    _checks,
+    click.option("--min-rows", type=int, help="Fail with fewer rows."),
+    click.option("--max-rows", type=int, help="Fail with more rows."),
+    click.option(
+        "--unique", multiple=True, metavar="COLUMN", help="Fail unless these columns together are a key."
+    ),
+    click.option("--not-null", multiple=True, metavar="COLUMN", help="Fail if this column has a null."),
+    click.option("--max-fanout", type=float, help="Fail if a row of the first Lance source gives more rows."),
+    click.option(
+        "--predicate", "predicates", multiple=True, metavar="SQL", help="Fail unless true of every row."
+    ),
+)
+query_options = _grouped(
+    "query",
+    _query,
+    pair_option(
+        "--source", "sources", metavar="NAME=URI", required=True, help="A Lance table, or *.parquet."
+    ),
+    pair_option(
+        "--pin", "pins", metavar="NAME=VERSION", help="A source's version. The default is its latest."
+    ),
+    pair_option(
+        "--since",
+        metavar="NAME=VERSION",
+        help="Read only the rows added after a version, or with NAME=target after the target's last increment.",
+    ),
+    click.option("--sql", help="The query."),
+    click.option(
+        "--sql-file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Or its file."
+    ),
+    click.option("--job", metavar=_FUNCTION, help="Or a function that returns a DataFrame."),
+    click.option("--transform", metavar=_FUNCTION, help="A function or class to run on each Arrow batch."),
+    _param_option,
+    click.option(
+        "--require-late", multiple=True, metavar="COLUMN", help="Fail if this column would be shuffled."
+    ),
+)
+backfill_options = _grouped(
+    "query",
+    _backfill_query,
+    click.argument("uri"),
+    click.option(
+        "--pin", "version", metavar="VERSION", help="The version to read. The default is the latest."
+    ),
+    click.option("--where", metavar="SQL", help="Chooses the rows. The default is all."),
+    click.option(
+        "--read-column", "read_columns", multiple=True, help="For the transform. The default is all."
+    ),
+    click.option(
+        "--transform", required=True, metavar=_FUNCTION, help="Computes the columns for an Arrow batch."
+    ),
+    _param_option,
+)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except UnicodeDecodeError:
+        raise JobError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _typed(typed_name: str, text: str) -> tuple[str, Value]:
+    name, _, kind = typed_name.removeprefix(":").partition(":")
+    kind = kind.lower() or "str"
+    if kind not in _TYPES:
+        raise JobError(f"Parameter {name!r} has the unknown type {kind!r}. {choices(kind, _TYPES)}")
+    try:
+        return name, _TYPES[kind](text)
+    except (ValueError, ArithmeticError, click.BadParameter):
+        raise JobError(f"Parameter {name!r} is {text!r}, which is no {kind}.") from None

@@ -1,0 +1,1 @@
+"""The ways to start the Spark app for a job."""

@@ -1,0 +1,89 @@
+"""Airflow's SparkSubmitHook, extended to launch the bundled app."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any, Self
+
+from airflow.providers.apache.spark.hooks.spark_submit import SparkSubmitHook
+from airflow.sdk.exceptions import AirflowNotFoundException
+
+from airflow_lance.launchers.submission import Submission, find_spark_submit, killing_descendants
+from lance_late_fetch.errors import JobError
+
+
+def require_spark_connection(conn_id: str) -> None:
+    """Without this, SparkSubmitHook would submit to YARN."""
+    example = '{"conn_type": "spark", "host": "local[*]"}'
+    try:
+        connection = SparkSubmitHook.get_connection(conn_id)
+    except AirflowNotFoundException:
+        raise JobError(
+            f"There is no Spark connection {conn_id!r}. Create it, or pass conn_id. "
+            f"A local Spark is {example}."
+        ) from None
+    if not connection.host and connection.conn_type == "spark":
+        raise JobError(f"Spark connection {conn_id!r} has no host. Set it to the master, as in {example}.")
+
+
+class LateFetchSubmitHook(SparkSubmitHook):
+    _submission: Submission
+    _has_own_properties = False
+
+    @classmethod
+    def extending(cls, hook: SparkSubmitHook, submission: Submission) -> Self:
+        """Takes over a configured hook, so that arguments which the Spark provider adds later work too."""
+        self = cls.__new__(cls)
+        vars(self).update(vars(hook), _submission=submission)
+        self._py_files = ",".join(filter(None, [str(submission.archive), self._py_files]))
+        if self.driver_is_remote:
+            if self._connection["master"].startswith(("spark://", "local")):
+                raise JobError(
+                    "Only YARN and Kubernetes run a Python app in cluster deploy mode. Use client."
+                )
+            self._has_own_properties = bool(self._properties_file)
+            self._properties_file = str(submission.properties_file(self._properties_file))
+        return self
+
+    @property
+    def driver_is_remote(self) -> bool:
+        return "cluster" in (self._connection["deploy_mode"], self._conf.get("spark.submit.deployMode"))
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._submit_sp.poll() if self._submit_sp else None
+
+    def _get_spark_binary_path(self) -> list[str]:
+        return [find_spark_submit(self._connection["spark_binary"])]
+
+    def _build_spark_common_args(self) -> list[str]:
+        arguments = super()._build_spark_common_args()
+        if not self.driver_is_remote:
+            given = {name: str(value) for name, value in (self._env_vars or {}).items()}
+            self._env = self._submission.environment(self._connection["master"], given)
+        elif not self._has_own_properties:  # a properties file would hide the site's spark-defaults.conf
+            arguments.append("--load-spark-defaults")
+        return arguments
+
+    def _process_spark_submit_log(self, itr: Iterator[Any]) -> None:
+        lines = self._submission.follow(itr, self.log.log)
+        if self._holds_output_back:
+            # The base class must see some line, or it takes a job on Kubernetes for failed.
+            count = sum(1 for _ in lines)
+            lines = iter([f"Left out {count} lines of Spark's own output. verbose=True shows them."])
+        super()._process_spark_submit_log(lines)
+
+    @property
+    def _holds_output_back(self) -> bool:
+        """In cluster mode, that output is all there is: the job's id and its state."""
+        return not self._verbose and not self.driver_is_remote
+
+    def log_held_back_output(self) -> None:
+        """Folded, as Airflow's UI shows it."""
+        if self._holds_output_back and self._submission.output:
+            for line in ("::group::The end of Spark's own output", *self._submission.output, "::endgroup::"):
+                self.log.info("%s", line)
+
+    def on_kill(self) -> None:
+        is_running = self._submit_sp is not None and self.exit_code is None
+        with killing_descendants(self._submit_sp.pid) if self._submit_sp and is_running else nullcontext():
+            super().on_kill()

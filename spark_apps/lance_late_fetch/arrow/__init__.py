@@ -1,0 +1,1 @@
+"""Which Arrow types fit into which, and casts that change no value."""

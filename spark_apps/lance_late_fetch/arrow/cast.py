@@ -1,0 +1,111 @@
+"""Changing an array's type without changing a value."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from lance_late_fetch.arrow.types import is_blob_type, is_extension, is_list, walk
+from lance_late_fetch.errors import JobError
+
+
+def conform_column(array: pa.Array, field: pa.Field) -> pa.Array:
+    try:
+        result = conform(array, field.type)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        raise JobError(f"Column {field.name!r} has a value that {field.type} cannot hold: {error}") from None
+    if result.null_count and not field.nullable:
+        raise JobError(f"Column {field.name!r} has a null, which the target does not allow there.")
+    return result
+
+
+def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Arrow's safe cast, extended to blobs, extensions and dictionaries at any depth."""
+    if array.type == kind:
+        return array
+    if types.is_null(array.type):
+        return pa.nulls(len(array), kind)
+    if is_blob_type(array.type):
+        return conform(pc.struct_field(array.storage, "data"), kind)
+    if is_extension(array.type):
+        return conform(array.storage, kind)
+    if types.is_dictionary(array.type):
+        return conform(array.dictionary_decode(), kind)
+    if is_blob_type(kind):
+        return _as_blobs(array, kind)
+    if is_extension(kind):
+        return pa.ExtensionArray.from_storage(kind, conform(array, kind.storage_type))
+    if types.is_dictionary(kind):
+        return conform(array, kind.value_type).dictionary_encode().cast(kind)
+    if types.is_struct(kind) and types.is_struct(array.type):
+        members = dict(zip(array.type.names, array.flatten(), strict=True))
+        arrays = [conform(members[f.name], f.type) for f in kind]
+        return pa.StructArray.from_arrays(arrays, fields=list(kind), mask=_nulls(array))
+    if (is_list(kind) and is_list(array.type)) or (types.is_map(kind) and types.is_map(array.type)):
+        return _conform_items(array, kind)
+    result = array.cast(kind)
+    if types.is_floating(array.type) and types.is_floating(kind) and kind.bit_width < array.type.bit_width:
+        # The safe cast lets floats round.
+        changed = pc.and_(pc.not_equal(result.cast(array.type), array), pc.invert(pc.is_nan(array)))
+        if pc.any(changed).as_py():
+            raise pa.ArrowInvalid(f"{array.filter(changed)[0]} would be rounded")
+    return result
+
+
+def one_array(column: pa.ChunkedArray) -> pa.Array:
+    """Copies nothing when there is one chunk. Dictionaries are decoded, as their union may not fit one."""
+    if types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def _nulls(array: pa.Array) -> pa.Array | None:
+    return array.is_null() if array.null_count else None
+
+
+def _as_blobs(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    fields = list(kind.storage_type)
+    members = [conform(array, f.type) if f.name == "data" else pa.nulls(len(array), f.type) for f in fields]
+    storage = pa.StructArray.from_arrays(members, fields=fields, mask=_nulls(array))
+    return pa.ExtensionArray.from_storage(kind, storage)
+
+
+def _conform_items(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    if types.is_fixed_size_list(kind):
+        return _as_fixed_size(array, kind)
+    if types.is_fixed_size_list(array.type):
+        array = array.cast(pa.large_list(array.type.value_field))
+    bounds = array.offsets.to_numpy()
+    items = array.values.slice(bounds[0], bounds[-1] - bounds[0])
+    if not len(items):  # Lance refuses an empty slice of strings
+        items = pa.array([], items.type)
+    offsets = pa.array(np.subtract(bounds, bounds[0]))
+    if types.is_map(kind):
+        keys, values = conform(items.field(0), kind.key_type), conform(items.field(1), kind.item_type)
+        return pa.MapArray.from_arrays(offsets, keys, values, type=kind, mask=_nulls(array))
+    lists = pa.LargeListArray if types.is_large_list(kind) else pa.ListArray
+    return lists.from_arrays(offsets, conform(items, kind.value_type), type=kind, mask=_nulls(array))
+
+
+def _as_fixed_size(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Arrow's own cast crashes the process on lists that are all null."""
+    size = kind.list_size
+    if pc.any(pc.not_equal(pc.list_value_length(array), size)).as_py():
+        raise pa.ArrowInvalid(f"a list does not have {size} items")
+    items = conform(array.flatten(), kind.value_type)
+    if array.null_count:  # a null takes up its items too
+        present = np.repeat(array.is_valid().to_numpy(zero_copy_only=False), size)
+        items = items.take(pa.array(np.cumsum(present) - 1, mask=~present))
+    return pa.FixedSizeListArray.from_arrays(items, type=kind, mask=_nulls(array))
+
+
+def same_values(one: pa.Array, other: pa.Array) -> bool:
+    """Whatever their types, and with NaN equal to NaN."""
+    if one.equals(other):
+        return True
+    try:
+        one = conform(one, other.type)
+    except (pa.ArrowException, KeyError):
+        return False
+    has_floats = any(types.is_floating(field.type) for field in walk(pa.field("", other.type)))
+    return one.equals(other) or (has_floats and repr(one.to_pylist()) == repr(other.to_pylist()))

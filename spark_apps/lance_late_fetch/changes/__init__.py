@@ -1,0 +1,1 @@
+"""Which rows were added or changed between two versions of a table."""

@@ -1,0 +1,1 @@
+"""Committing a change exactly once. docs/commit-protocol.md explains the protocol."""

@@ -1,0 +1,56 @@
+"""What a commit rests on: a store that refuses a second writer, and a conflict that Lance cannot miss."""
+
+import uuid
+from functools import cache
+
+import lance
+import pyarrow as pa
+
+from lance_late_fetch.commit.receipt_log import FOLDER
+from lance_late_fetch.errors import STORE_ERRORS, JobError
+from lance_late_fetch.spec.table import Location
+from lance_late_fetch.table import pins as tables
+from lance_late_fetch.table.contention import is_conflict
+
+_UNUSED_FIELD_ID = 1_000_000_000
+
+
+@cache
+def conflict_token() -> lance.InsertedRowsFilter:
+    """Two commits that carry this conflict, even if they touch no common fragment.
+
+    It claims that one constant key was inserted. Lance has no constructor for it, so it is taken
+    from a merge on a table in memory.
+    """
+    key = {"lance-schema:unenforced-primary-key": "true", "lance:field_id": str(_UNUSED_FIELD_ID)}
+    schema = pa.schema([pa.field("key", pa.int64(), nullable=False, metadata=key)])
+    table = lance.write_dataset(schema.empty_table(), f"memory://{uuid.uuid4().hex}")
+    merge = table.merge_insert("key").when_not_matched_insert_all()
+    operation = merge.execute_uncommitted(pa.table([[1]], schema=schema))[0].operation
+    assert isinstance(operation, lance.LanceOperation.Update)
+    assert operation.inserted_rows_filter is not None
+    return operation.inserted_rows_filter
+
+
+def require_atomic_commits(location: Location) -> None:
+    """Commits one version of a scratch table twice. A store that takes both would lose commits."""
+    if location.is_local:
+        return
+    create = lance.LanceOperation.Overwrite(pa.schema([("probe", pa.int8())]), [])
+    with tables.dropped_afterwards(location.child(f"{FOLDER}/probe-{uuid.uuid4().hex}")) as scratch:
+        # Without retries, Lance writes an overwrite's version blindly, and leaves the check to the store.
+        for read_version, is_repeat in ((0, False), (1, False), (1, True)):
+            try:
+                lance.LanceDataset.commit(
+                    scratch.uri, create, read_version, max_retries=0, storage_options=scratch.storage_options
+                )
+            except STORE_ERRORS as error:
+                if is_repeat and is_conflict(error):
+                    return
+                if "NotImplemented" in str(error):
+                    break
+                raise tables.store_error(f"Cannot write to {location.uri}", error, location) from None
+    raise JobError(
+        f"The store behind {location.uri} does not honour conditional writes (If-None-Match), so two "
+        "commits could overwrite each other. Upgrade it, or commit through DynamoDB with an s3+ddb:// URI."
+    )

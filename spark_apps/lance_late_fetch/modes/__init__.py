@@ -1,0 +1,1 @@
+"""The ways in which a run can write. Each module stages one kind of change."""

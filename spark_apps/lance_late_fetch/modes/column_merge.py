@@ -1,0 +1,176 @@
+"""The worker's side of a column backfill: one new data file per fragment, with only those columns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import lance
+import numpy as np
+import pyarrow as pa
+from lance.fragment import FragmentMetadata
+
+from lance_late_fetch.arrow.cast import conform_column, same_values
+from lance_late_fetch.commit.receipt_log import bitmap
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.reading.assemble import Assembler, Lookup, Output
+from lance_late_fetch.reading.fetch import (
+    ADDRESS,
+    OFFSET_MASK,
+    Addresses,
+    addresses_of,
+    fetch_batches,
+    field_ids,
+    live_addresses,
+)
+from lance_late_fetch.reading.source import Table
+from lance_late_fetch.spec.job import digest
+from lance_late_fetch.table import history
+from lance_late_fetch.writing.fragments import passing_errors_on
+
+#: The column of the staged values that has their rows' addresses at the pin.
+PINNED_ADDRESS = "_pinned_address"
+
+_BATCH_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Merged:
+    fragment_id: int
+    #: The fragment as it was read. The merge holds only while the head has it so.
+    state: str | None
+    #: None if all its rows have been deleted.
+    updated: FragmentMetadata | None
+    new_files: list[str]
+    new_bytes: int
+    modified_fields: list[int]
+    offsets: bytes
+    footprint: str
+
+
+@dataclass(frozen=True)
+class Merge:
+    pinned: Table
+    head: Table
+    values: Table
+    columns: tuple[str, ...]
+    #: The columns that the values were computed from.
+    inputs: tuple[str, ...]
+    #: The fragments from which rows may have moved since the pin. None means any.
+    moved_from: frozenset[int] | None
+
+    def into(self, fragment_ids: Sequence[int]) -> Iterator[Merged]:
+        low, high = min(fragment_ids) << 32, (max(fragment_ids) + 1) << 32
+        between = f"{PINNED_ADDRESS} >= {low} AND {PINNED_ADDRESS} < {high}"
+        index = (
+            self.values.open()
+            .to_table([PINNED_ADDRESS], between, with_row_address=True)
+            .sort_by(PINNED_ADDRESS)
+        )
+        targets, places = addresses_of(index[PINNED_ADDRESS]), addresses_of(index[ADDRESS])
+        for fragment_id in fragment_ids:
+            part = slice(*np.searchsorted(targets, [fragment_id << 32, (fragment_id + 1) << 32]))
+            yield self._merge(fragment_id, targets[part], places[part])
+
+    def _merge(self, fragment_id: int, targets: Addresses, places: Addresses) -> Merged:
+        fragment, footprint = self.head.open().get_fragment(fragment_id), bitmap(targets & OFFSET_MASK)
+        live = targets[:0] if fragment is None else live_addresses(fragment)
+        remain = np.isin(targets, live)
+        if not remain.all() and (self.moved_from is None or fragment_id in self.moved_from):
+            raise self._stale("have been updated or compacted")
+        if fragment is None:
+            return Merged(fragment_id, None, None, [], 0, [], b"", footprint)
+        self._require_same_inputs(fragment, targets[remain], places[remain])
+
+        at = np.searchsorted(targets, live).clip(max=len(targets) - 1)
+        is_new = targets[at] == live
+        rows = pa.table(
+            {"all": live, "old": pa.array(live, mask=is_new), "new": pa.array(places[at], mask=~is_new)}
+        )
+        fields = [self.head.open().schema.field(name) for name in self.columns]
+        schema = pa.schema([pa.field(ADDRESS, pa.uint64()), *fields])
+        outputs = [Output(schema.field(0), "all")]
+        outputs += [
+            Output(f, None, (Lookup(self.head, f.name, "old"), Lookup(self.values, f.name, "new")))
+            for f in fields
+        ]
+        batches = (
+            pa.record_batch([conform_column(assembled.columns[f.name], f) for f in schema], schema=schema)
+            for assembled in Assembler(outputs).assemble(rows.to_batches(_BATCH_ROWS))
+        )
+        with passing_errors_on(schema, batches, self.head.location) as reader:
+            updated, modified, *offsets = fragment.update_columns_from_stream(reader, with_offsets=True)
+        before = {file.path for file in fragment.data_files()}
+        new = [file for file in updated.files if file.path not in before]
+        size = sum(file.file_size_bytes or 0 for file in new)
+        return Merged(
+            fragment_id,
+            state_of(fragment),
+            updated,
+            [f.path for f in new],
+            size,
+            modified,
+            offsets[0],
+            footprint,
+        )
+
+    def _require_same_inputs(
+        self, fragment: lance.LanceFragment, addresses: Addresses, places: Addresses
+    ) -> None:
+        """Another writer can change a column in place, which moves no row."""
+        pinned, head = self.pinned.open(), self.head.open()
+        before = pinned.get_fragment(fragment.fragment_id)
+        for name in self.inputs:
+            if name not in head.schema.names or not len(addresses):
+                continue
+            if _files_of(pinned, before, name) == _files_of(head, fragment, name):
+                continue
+            requests = [(table.reader(name), addresses) for table in (self.pinned, self.head)]
+            if name in self.columns:
+                requests.append((self.values.reader(name), places))
+            if not all(_is_safe(*(arrays[name] for arrays in taken)) for _, taken in fetch_batches(requests)):
+                raise self._stale(f"have other values in column {name!r}, which the transform reads,")
+
+    def _stale(self, how: str) -> JobError:
+        return JobError(
+            f"Rows of {self.pinned.pin.uri} {how} since version {self.pinned.pin.version} was pinned, "
+            "so nothing was published. Pin anew by clearing the snapshot task."
+        )
+
+
+def _is_safe(pinned: pa.Array, head: pa.Array, new: pa.Array | None = None) -> bool:
+    """A column that is also written may have been filled meanwhile, or hold the new values already."""
+    if new is None:
+        return same_values(head, pinned)
+    had_value = pinned.is_valid()
+    return same_values(head.filter(had_value), pinned.filter(had_value)) or same_values(head, new)
+
+
+def state_of(fragment: lance.LanceFragment | None) -> str | None:
+    return None if fragment is None else digest(fragment.metadata.to_json())
+
+
+def _files_of(dataset: lance.LanceDataset, fragment: lance.LanceFragment | None, column: str) -> object:
+    assert fragment is not None
+    ids = field_ids(next(field for field in dataset.lance_schema.fields() if field.name() == column))
+    paths = [file.path for file in fragment.data_files() if not ids.isdisjoint(file.fields)]
+    return ids, paths, str(fragment.metadata.overlays)
+
+
+def moved_from(pinned: lance.LanceDataset, head: lance.LanceDataset) -> frozenset[int] | None:
+    """Tells a row that was deleted, which needs no value, from one that lives on elsewhere."""
+    versions, moved = range(pinned.version + 1, head.version + 1), set()
+    if not set(versions) <= set(history.versions(head)):
+        return None
+    for transaction in map(head.read_transaction, versions):
+        operation = transaction and transaction.operation
+        if operation is None or isinstance(
+            operation, lance.LanceOperation.Overwrite | lance.LanceOperation.Restore
+        ):
+            return None
+        if isinstance(operation, lance.LanceOperation.Update) and operation.new_fragments:
+            moved |= {
+                *operation.removed_fragment_ids,
+                *(fragment.id for fragment in operation.updated_fragments),
+            }
+        elif isinstance(operation, lance.LanceOperation.Rewrite):
+            moved |= {fragment.id for group in operation.groups for fragment in group.old_fragments}
+    return frozenset(moved)

@@ -1,0 +1,90 @@
+"""Turns Spark's batches of light columns and addresses into the result's columns."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from lance_late_fetch.arrow.cast import conform_column
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.reading.fetch import NO_ROW, ColumnReader, addresses_of, fetch_batches
+from lance_late_fetch.reading.source import Table
+from lance_late_fetch.writing.transform import Rows
+
+#: The light column with each row's address in the first Lance source, if the plan keeps it.
+ROW = "row"
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A source column to take, and the input column that holds the addresses."""
+
+    table: Table
+    column: str
+    address: str
+
+
+@dataclass(frozen=True)
+class Output:
+    """A result column: either Spark carried it, or it is taken from the lookup that has an address."""
+
+    field: pa.Field
+    carried: str | None = None
+    lookups: tuple[Lookup, ...] = ()
+
+
+class Assembler:
+    """Turns Spark's batches of light columns and addresses into the result's columns."""
+
+    def __init__(self, outputs: Iterable[Output]) -> None:
+        self._outputs = list(outputs)
+        self._readers: dict[tuple[str, str], ColumnReader] = {
+            (lookup.address, lookup.column): lookup.table.reader(lookup.column)
+            for output in self._outputs
+            for lookup in output.lookups
+        }
+        self.rows_received = 0
+
+    @property
+    def fetched(self) -> dict[tuple[str, str], int]:
+        return {key: reader.fetched_bytes for key, reader in self._readers.items()}
+
+    def assemble(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
+        for batch in batches:
+            self.rows_received += batch.num_rows
+            requests = [(reader, addresses_of(batch[name])) for (name, _), reader in self._readers.items()]
+            for part, taken in fetch_batches(requests) if requests else [(slice(None), [])]:
+                light = batch[part]
+                values = {key: arrays[key[1]] for key, arrays in zip(self._readers, taken, strict=True)}
+                columns = {output.field.name: _column(output, light, values) for output in self._outputs}
+                yield Rows(
+                    columns, light.num_rows, addresses_of(light[ROW]) if ROW in light.schema.names else None
+                )
+
+
+def _column(output: Output, light: pa.RecordBatch, taken: dict[tuple[str, str], pa.Array]) -> pa.Array:
+    # Dictionaries are encoded last, for each batch as it is written.
+    kind = output.field.type
+    field = pa.field(output.field.name, kind.value_type if pa.types.is_dictionary(kind) else kind)
+    if output.carried is not None:
+        return conform_column(_valid(light[output.carried], field.name), field)
+    arrays = [conform_column(taken[lookup.address, lookup.column], field) for lookup in output.lookups]
+    if len(arrays) == 1:
+        return arrays[0]
+    # Each row of a union has an address in at most one branch, and is null in the others.
+    rows = np.arange(light.num_rows)
+    branch = np.argmax([addresses_of(light[lookup.address]) != NO_ROW for lookup in output.lookups], axis=0)
+    return pa.concat_arrays(arrays).take(branch * len(rows) + rows)
+
+
+def _valid(array: pa.Array, name: str) -> pa.Array:
+    """Spark's strings may hold any bytes. Lance would write them, and then fail to read the table."""
+    try:
+        array.validate(full=True)
+    except pa.ArrowInvalid as error:
+        raise JobError(
+            f"Column {name!r} has text that is not UTF-8 ({error}). Wrap it in make_valid_utf8, or keep it binary."
+        ) from None
+    # Spark 3.5 sends an empty nested string column without offsets, which a copy gives it.
+    return pa.concat_arrays([array]) if array.type.num_fields else array

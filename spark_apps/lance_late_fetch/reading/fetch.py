@@ -1,0 +1,224 @@
+"""Taking values by row address, in batches that are bounded by bytes."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+import lance
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from lance.file import LanceFileSession
+from numpy.typing import NDArray
+
+from lance_late_fetch.arrow.cast import one_array
+from lance_late_fetch.arrow.types import fixed_width, has_blob, is_list
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.reading.row_sizes import Sizes, stored_sizes
+from lance_late_fetch.spec.table import Location
+from lance_late_fetch.table.parallel import read_each
+
+if TYPE_CHECKING:
+    from lance.lance.schema import LanceField
+
+T = TypeVar("T")
+BlobHandling = Literal["all_binary", "blobs_descriptions"]
+
+#: Row addresses, `fragment id << 32 | physical offset`. NO_ROW stands for null.
+Addresses = NDArray[np.int64]
+Fetched = tuple[slice, list[dict[str, pa.Array]]]
+NO_ROW = -1
+OFFSET_MASK = 0xFFFFFFFF
+ADDRESS = "_rowaddr"
+
+BATCH_BYTES = 32 << 20
+_GROWTH = 16  # a batch has at most this many times the rows of the largest before it
+_SIZE_CLASSES = 64
+_OPEN_FRAGMENTS = 256
+_BATCHES_AHEAD = 3
+
+
+@dataclass(frozen=True)
+class _OpenFragment:
+    fragment: lance.LanceFragment
+    session: lance.fragment.FragmentSession
+    #: Physical offsets of the deleted rows, in order.
+    deleted: NDArray[np.int64]
+    sizes: Sizes | None
+
+
+class ColumnReader:
+    """Reads one column, and learns how large its values are in memory from those it has read.
+
+    `derived` adds Lance expressions of the column to each result.
+    """
+
+    def __init__(
+        self,
+        dataset: lance.LanceDataset,
+        location: Location,
+        column: str,
+        derived: Mapping[str, str] | None = None,
+    ) -> None:
+        self.column = column
+        self.fetched_bytes = 0
+        self._dataset, self.location, self._derived = dataset, location, dict(derived or {})
+        field = dataset.schema.field(column)
+        self._is_blob = has_blob(field)
+        self._width = fixed_width(field.type)
+        self._field_ids = field_ids(next(f for f in dataset.lance_schema.fields() if f.name() == column))
+        self._files = LanceFileSession(location.uri, location.storage_options, session=dataset.session())
+        self._open = lru_cache(_OPEN_FRAGMENTS)(self._open_fragment)
+        # Bytes in memory per byte on disk, for each power of two of the size on disk. Zero is unknown.
+        self._expansion = np.zeros(_SIZE_CLASSES)
+        self._most_rows = 1
+        self._lock = threading.Lock()
+
+    def stored(self, addresses: Addresses) -> Sizes:
+        """Bytes on disk for each address."""
+        sizes = np.zeros(len(addresses), np.float32)
+        present = addresses != NO_ROW
+        if self._width is not None:
+            sizes[present] = self._width
+        elif present.any():
+            unique, inverse = np.unique(addresses[present], return_inverse=True)
+            sizes[present] = np.concatenate(self._per_fragment(self._stored_in, unique))[inverse].clip(1)
+        return sizes
+
+    def expected(self, stored: Sizes) -> NDArray[np.float64]:
+        """Bytes in memory. A value unlike any before fills a batch, so that it is read alone."""
+        if self._width is not None or self._is_blob:
+            return stored.astype(np.float64)
+        expansion = self._expansion[_size_class(stored)]
+        guess = np.where(expansion > 0, stored * expansion, BATCH_BYTES)
+        return np.where(stored > 0, np.maximum(guess, BATCH_BYTES / (_GROWTH * self._most_rows)), 0)
+
+    def read(self, addresses: Addresses, stored: Sizes) -> dict[str, pa.Array]:
+        """The column and what is derived from it, in the order given, with repeats and nulls."""
+        present = addresses != NO_ROW
+        unique, first, inverse = np.unique(addresses[present], return_index=True, return_inverse=True)
+        if not len(unique):
+            return {name: pa.nulls(len(addresses)) for name in (self.column, *self._derived)}
+        table = pa.concat_tables(self._per_fragment(self._read_in, unique))
+        size = table[self.column].nbytes
+        with self._lock:
+            self.fetched_bytes += size
+            self._learn(stored[present][first], size)
+        arrays = {name: one_array(table[name]) for name in (self.column, *self._derived)}
+        if np.array_equal(unique, addresses):
+            return arrays
+        positions = np.zeros(len(addresses), np.int64)
+        positions[present] = inverse
+        order = pa.array(positions, mask=~present)
+        return {name: array.take(order) for name, array in arrays.items()}
+
+    def _learn(self, stored: Sizes, size: int) -> None:
+        classes = np.unique(_size_class(stored))
+        self._expansion[classes] = np.maximum(self._expansion[classes], max(size, 1) / max(stored.sum(), 1))
+        self._most_rows = max(self._most_rows, len(stored))
+
+    def _per_fragment(self, work: Callable[[Addresses], T], ordered: Addresses) -> list[T]:
+        groups = np.split(ordered, np.flatnonzero(np.diff(ordered >> 32)) + 1)
+        return read_each(self.location, work, groups)
+
+    def _open_fragment(self, fragment_id: int) -> _OpenFragment:
+        fragment = self._dataset.get_fragment(fragment_id)
+        if fragment is None:
+            raise JobError(f"Version {self._dataset.version} of {self.location.uri} has no such row address.")
+        deleted = np.empty(0, np.int64)
+        if fragment.num_deletions:
+            gone = np.ones(fragment.physical_rows, bool)
+            gone[live_addresses(fragment) & OFFSET_MASK] = False
+            deleted = np.flatnonzero(gone)
+        varies = self._width is None and not self._is_blob
+        sizes = (
+            stored_sizes(self.location, self._files, fragment.metadata, self._field_ids) if varies else None
+        )
+        return _OpenFragment(fragment, fragment.open_session([self.column], True), deleted, sizes)
+
+    def _stored_in(self, addresses: Addresses) -> Sizes:
+        opened = self._open(int(addresses[0]) >> 32)
+        if opened.sizes is None:
+            return _blob_sizes(one_array(self._scan(opened, addresses, "blobs_descriptions")[self.column]))
+        return opened.sizes.take(addresses & OFFSET_MASK, mode="clip")
+
+    def _read_in(self, addresses: Addresses) -> pa.Table:
+        opened = self._open(int(addresses[0]) >> 32)
+        if self._is_blob or self._derived:
+            return self._scan(opened, addresses, "all_binary")
+        # `take` counts live rows, whereas an address counts deleted ones too.
+        offsets = addresses & OFFSET_MASK
+        live = offsets - np.searchsorted(opened.deleted, offsets)
+        return self._checked(opened.session.take(live.tolist()), addresses)
+
+    def _scan(self, opened: _OpenFragment, addresses: Addresses, blobs: BlobHandling) -> pa.Table:
+        columns = {self.column: f"`{self.column}`", **self._derived} if self._derived else [self.column]
+        rows = f"{ADDRESS} IN ({','.join(map(str, addresses.tolist()))})"
+        table = opened.fragment.to_table(columns, rows, with_row_address=True, blob_handling=blobs)
+        return self._checked(table, addresses)
+
+    def _checked(self, table: pa.Table, addresses: Addresses) -> pa.Table:
+        if not np.array_equal(addresses_of(table[ADDRESS]), addresses):
+            raise JobError(
+                f"Version {self._dataset.version} of {self.location.uri} has no row at some address in "
+                f"{addresses[0]} to {addresses[-1]}. An address holds only in the version that it came from."
+            )
+        return table
+
+
+def fetch_batches(
+    requests: Sequence[tuple[ColumnReader, Addresses]],
+) -> Iterator[Fetched]:
+    """Cuts the rows into batches, and yields each one's place with what each request read for it."""
+    stored = [reader.stored(addresses) for reader, addresses in requests]
+    ahead = 0 if all(reader.location.is_local for reader, _ in requests) else _BATCHES_AHEAD
+    pending: deque[Future[Fetched]] = deque()
+
+    def read(part: slice) -> Fetched:
+        return part, [r.read(a[part], s[part]) for (r, a), s in zip(requests, stored, strict=True)]
+
+    start, rows = 0, len(stored[0])
+    with ThreadPoolExecutor(ahead + 1) as pool:
+        while start < rows:
+            expected = sum(r.expected(s[start:]) for (r, _), s in zip(requests, stored, strict=True))
+            count = max(1, int(np.searchsorted(np.cumsum(expected), BATCH_BYTES, side="right")))
+            pending.append(pool.submit(read, slice(start, start + count)))
+            start += count
+            # A value that is read alone may be huge, so nothing is read ahead of it.
+            while len(pending) > (ahead if count > 1 and start < rows else 0):
+                yield pending.popleft().result()
+
+
+def addresses_of(column: pa.Array | pa.ChunkedArray) -> Addresses:
+    return np.asarray(column.cast(pa.int64()).fill_null(NO_ROW))
+
+
+def live_addresses(fragment: lance.LanceFragment, limit: int | None = None) -> Addresses:
+    return addresses_of(fragment.to_table([], limit=limit, with_row_address=True)[ADDRESS])
+
+
+def field_ids(field: "LanceField") -> set[int]:
+    return {field.id()}.union(*map(field_ids, field.children()))
+
+
+def _size_class(stored: Sizes) -> NDArray[np.int32]:
+    return np.frexp(stored)[1]
+
+
+def _blob_sizes(descriptors: pa.Array) -> Sizes:
+    """A blob counts at its own size, wherever in the value its descriptor is nested."""
+    kind, total = descriptors.type, np.zeros(len(descriptors), np.float32)
+    if is_list(kind):
+        lengths = pc.list_value_length(descriptors).fill_null(0).to_numpy()
+        np.add.at(total, np.repeat(np.arange(len(total)), lengths), _blob_sizes(descriptors.flatten()))
+    elif pa.types.is_struct(kind) and {"position", "size"} <= set(kind.names):
+        total += pc.struct_field(descriptors, "size").fill_null(0).to_numpy()
+    elif pa.types.is_struct(kind):
+        total += sum(map(_blob_sizes, descriptors.flatten()))
+    else:
+        total += descriptors.nbytes / max(len(total), 1)
+    return total

@@ -1,0 +1,205 @@
+"""The worker's side of a scan: the columns that a plan needs, in the types that Spark has."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lance_late_fetch.arrow.cast import conform
+from lance_late_fetch.arrow.types import is_nanosecond, is_text, plain_type, spark_type
+from lance_late_fetch.changes.added_rows import within
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.reading.fetch import ADDRESS, addresses_of, fetch_batches
+from lance_late_fetch.reading.source import Column, Table
+from lance_late_fetch.spec.receipt import size_text
+
+_BYTES_PER_BATCH_IN_SPARK = 8 << 20
+_BATCH_ROWS = 16_384
+_FRAGMENTS_AHEAD = 16
+
+
+class Form(Enum):
+    """What a scan makes of a column. All but the first spare Spark the column itself."""
+
+    VALUE = "value"
+    ADDRESS = "address"
+    IS_NULL = "is null"
+    CHARACTERS = "length"
+    BYTES = "octet_length"
+    MD5 = "md5"
+    SHA256 = "sha256"
+    #: A nanosecond value is its microseconds, rounded down, and the nanoseconds that remain.
+    MICROS = "microseconds"
+    NANOS = "nanoseconds"
+
+
+_FORM_TYPES = {
+    Form.ADDRESS: pa.int64(),
+    Form.IS_NULL: pa.bool_(),
+    Form.CHARACTERS: pa.int32(),
+    Form.BYTES: pa.int32(),
+    Form.MD5: pa.string(),
+    Form.SHA256: pa.string(),
+    Form.NANOS: pa.int32(),
+}
+_DIGESTS = {Form.MD5: "md5(`{}`)", Form.SHA256: "encode(sha256(`{}`), 'hex')"}
+
+
+@dataclass(frozen=True)
+class ScanColumn:
+    form: Form
+    column: Column | None = None
+
+    @property
+    def is_read_by_address(self) -> bool:
+        """Lance's scanner bounds no bytes, and merges the dictionaries of fragments even if they overflow."""
+        column = self.column
+        return column is not None and (
+            column.is_heavy or self.form in _DIGESTS or pa.types.is_dictionary(column.field.type)
+        )
+
+    @property
+    def type(self) -> pa.DataType:
+        """A column that Spark has no type for shows as binary. Reading it is refused."""
+        if self.column is None or self.form in _FORM_TYPES:
+            return _FORM_TYPES[self.form]
+        kind = spark_type(self.column.field.type)
+        return pa.binary() if kind is None else kind
+
+
+@dataclass(frozen=True)
+class Scan:
+    table: Table
+    columns: tuple[ScanColumn, ...]
+    filter: str | None
+    limit: int | None
+    tasks: int
+    #: A fragment with more physical rows than this is read in several pieces.
+    piece_rows: int
+    #: The bytes of one row that Spark has the memory for.
+    largest_row: int
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([(f"c{index}", column.type) for index, column in enumerate(self.columns)])
+
+    def read(self, task: int) -> Iterator[pa.RecordBatch]:
+        heavy = {c.column.name for c in self.columns if c.column and c.is_read_by_address}
+        light = sorted({c.column.name for c in self.columns if c.column} - heavy)
+        readers = [self.table.reader(name, self._digests(name)) for name in sorted(heavy)]
+        left = self.limit
+        for batch in self._light_batches(task, light):
+            batch = batch.slice(0, left)
+            if readers:
+                addresses = addresses_of(batch[ADDRESS])
+                for part, taken in fetch_batches([(reader, addresses) for reader in readers]):
+                    values = {name: array for arrays in taken for name, array in arrays.items()}
+                    yield from self._portions(self._shape(batch[part], values))
+            else:
+                yield self._shape(batch, {})
+            if left is not None and not (left := left - batch.num_rows):
+                return
+
+    def _portions(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+        """Every task of an executor holds a batch in its one JVM."""
+        if batch.nbytes <= _BYTES_PER_BATCH_IN_SPARK:
+            yield batch
+        elif batch.num_rows > 1:
+            yield from self._portions(batch[: batch.num_rows // 2])
+            yield from self._portions(batch[batch.num_rows // 2 :])
+        elif batch.nbytes <= self.largest_row:
+            yield batch
+        else:
+            column = max(zip(batch.columns, self.columns, strict=True), key=lambda pair: pair[0].nbytes)[
+                1
+            ].column
+            raise JobError(
+                f"The query needs a value of {column and column.label} in Spark, but at {size_text(batch.nbytes)} "
+                f"it is over the {size_text(self.largest_row)} that Spark has the memory for. Raise "
+                "spark.executor.memory (spark.driver.memory for a local Spark) in proportion. Passing it through, "
+                "its length, md5 and sha2 (256) need no such memory."
+            )
+
+    def _digests(self, name: str) -> dict[str, str]:
+        return {
+            _digest_name(name, c.form): _DIGESTS[c.form].format(name)
+            for c in self.columns
+            if c.column and c.column.name == name and c.form in _DIGESTS
+        }
+
+    def _light_batches(self, task: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        dataset, (ids, rows) = self.table.open(), self.table.fragment_rows()
+        counts = -(-rows // self.piece_rows)
+        ends = np.cumsum(counts)
+        # Pieces are dealt out in turn, so that the few fragments that a filter keeps spread over the tasks.
+        pieces = np.arange(task, counts.sum(), self.tasks)
+        scanner = partial(
+            dataset.scanner,
+            columns=columns,
+            filter=self.filter,
+            with_row_address=True,
+            batch_size=_BATCH_ROWS,
+            batch_readahead=2,
+        )
+        whole, scanners = [], []
+        for piece, index in zip(pieces, np.searchsorted(ends, pieces, side="right"), strict=True):
+            fragment, count = dataset.get_fragment(int(ids[index])), int(counts[index])
+            assert fragment is not None
+            if count == 1:
+                whole.append(fragment)
+                continue
+            matches, number = fragment.count_rows(self.filter), int(piece - ends[index]) + count
+            start, stop = matches * number // count, matches * (number + 1) // count
+            if stop > start:
+                scanners.append(scanner(fragments=[fragment], offset=start, limit=stop - start))
+        if whole:
+            limit = self.limit if self.table.added is None else None
+            scanners.append(scanner(fragments=whole, limit=limit, fragment_readahead=_FRAGMENTS_AHEAD))
+        batches = (batch for each in scanners for batch in each.to_batches())
+        if self.table.added is not None:  # a compacted fragment has old rows too
+            bounds = np.array(self.table.added, np.int64)
+            batches = (batch.filter(within(bounds, addresses_of(batch[ADDRESS]))) for batch in batches)
+        return (batch for batch in batches if batch.num_rows)
+
+    def _shape(self, light: pa.RecordBatch, heavy: dict[str, pa.Array]) -> pa.RecordBatch:
+        values = {**dict(zip(light.schema.names, light.columns, strict=True)), **heavy}
+        arrays = []
+        for wanted in self.columns:
+            if wanted.column is None:
+                arrays.append(light[ADDRESS].cast(pa.int64()))
+            elif wanted.form in _DIGESTS:
+                arrays.append(values[_digest_name(wanted.column.name, wanted.form)].cast(pa.string()))
+            else:
+                arrays.append(_for_spark(values[wanted.column.name], wanted, wanted.column))
+        return pa.record_batch(arrays, schema=self.schema)
+
+
+def _digest_name(column: str, form: Form) -> str:
+    return f"{column} {form.value}"
+
+
+def _for_spark(array: pa.Array, wanted: ScanColumn, column: Column) -> pa.Array:
+    if wanted.form is Form.IS_NULL:
+        return array.is_null()
+    if wanted.form in (Form.CHARACTERS, Form.BYTES):
+        array = conform(array, plain_type(array.type))
+        by_character = wanted.form is Form.CHARACTERS and is_text(array.type)
+        return (pc.utf8_length if by_character else pc.binary_length)(array).cast(pa.int32())
+    if wanted.form is Form.NANOS and not is_nanosecond(array.type):  # in a union with one that is
+        return pa.repeat(pa.scalar(0, wanted.type), len(array))
+    if wanted.form in (Form.MICROS, Form.NANOS) and is_nanosecond(array.type):
+        micros, nanos = np.divmod(array.cast(pa.int64()).fill_null(0).to_numpy(), 1000)
+        nulls = array.is_null().to_numpy(zero_copy_only=False)
+        return pa.array(micros if wanted.form is Form.MICROS else nanos, mask=nulls).cast(wanted.type)
+    try:
+        return conform(array, wanted.type)
+    except pa.ArrowInvalid as error:
+        raise JobError(
+            f"The query computes on {column.label} ({column.field.type}), which has a value that Spark's "
+            f"{wanted.type} cannot hold exactly: {error}. Pass the column through, compare it or sort by it; "
+            "or round it on purpose, with date_trunc."
+        ) from None

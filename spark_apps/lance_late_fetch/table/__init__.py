@@ -1,0 +1,1 @@
+"""Access to a Lance table: its store, its pins and holds, and its history."""

@@ -1,0 +1,1 @@
+"""Staging rows for a target: matching its columns, running the transform, and writing fragments."""

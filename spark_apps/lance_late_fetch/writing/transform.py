@@ -1,0 +1,184 @@
+"""Runs the user's transform on the batches between take and write."""
+
+import inspect
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import pyarrow as pa
+
+from lance_late_fetch import user_code
+from lance_late_fetch.arrow.cast import conform, conform_column, one_array, same_values
+from lance_late_fetch.arrow.types import fits, is_blob_type, plain_type
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.reading.fetch import NO_ROW, OFFSET_MASK, Addresses
+
+
+@dataclass(frozen=True)
+class Rows:
+    columns: dict[str, pa.Array]
+    count: int
+    #: Each row's address in the first Lance source, where the plan keeps that.
+    addresses: Addresses | None = None
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a transform returns."""
+
+    fields: tuple[pa.Field, ...]
+    #: Of the columns that it was given: those that came back as the very same arrays,
+    untouched: frozenset[str]
+    #: as copies with the same values,
+    copied: frozenset[str]
+    #: and with the same values in another order.
+    reordered: frozenset[str]
+    is_declared: bool
+
+    @property
+    def handed_on(self) -> frozenset[str]:
+        """What a column backfill leaves as it is. If no value differs, it is a refresh that changes nothing."""
+        names = {f.name for f in self.fields}
+        for kept in (self.untouched | self.copied, self.untouched):
+            if names - kept:
+                return kept
+        return self.untouched - names if self.is_declared else self.untouched
+
+
+@dataclass(frozen=True)
+class Transform:
+    name: str
+    #: The columns that the query gives it.
+    inputs: tuple[pa.Field, ...]
+
+    def shape(self, sample: Iterator[Rows]) -> Shape:
+        """From its `output_schema` if it has one, or else from what it makes of the sample."""
+        empty = Rows({f.name: pa.nulls(0, f.type) for f in self.inputs}, 0)
+        kinds: dict[str, pa.DataType] = {}
+        touched, changed, reordered = set(), set(), set()
+        for rows in itertools.chain([next(sample, empty)], sample):
+            given = self._batch(rows)
+            for name, array in self._call(given, rows).columns.items():
+                if name not in kinds or pa.types.is_null(kinds[name]):
+                    kinds[name] = array.type
+                if name not in given.schema.names or not _is_same_array(array, given[name]):
+                    touched.add(name)
+                if name not in given.schema.names:
+                    changed.add(name)
+                elif not same_values(array, given[name]):
+                    changed.add(name)
+                    if Counter(map(repr, array.to_pylist())) == Counter(map(repr, given[name].to_pylist())):
+                        reordered.add(name)
+        untouched = frozenset(kinds) - touched
+        fates = untouched, frozenset(touched - changed), frozenset(reordered)
+        declared = getattr(_set_up(self.name), "output_schema", None)
+        if declared is not None:
+            return Shape(tuple(pa.schema(declared)), *fates, is_declared=True)
+        # A column that keeps its name and type keeps its metadata too, and a blob stays a blob.
+        same = {f.name: f for f in self.inputs if f.name in kinds and _shown(f.type) == kinds[f.name]}
+        fields = [same.get(name, pa.field(name, kind)) for name, kind in kinds.items()]
+        return Shape(
+            tuple(f if f.name in untouched else f.with_nullable(True) for f in fields),
+            *fates,
+            is_declared=False,
+        )
+
+    def apply(self, rows: Rows, fields: tuple[pa.Field, ...], ignored: frozenset[str] = frozenset()) -> Rows:
+        given = self._batch(rows)
+        made = self._call(given, rows)
+        if not made.count:
+            return made
+        for name in ignored & made.columns.keys():
+            if not same_values(made.columns[name], given[name]):
+                raise JobError(
+                    f"{self._on(rows)} changed or reordered {name!r}, which it left alone in the sample."
+                )
+        names = [f.name for f in fields]
+        if set(made.columns) - ignored != set(names):
+            raise JobError(f"{self._on(rows)} returned the columns {list(made.columns)}, not {names}.")
+        columns = {}
+        for wanted in fields:
+            array = made.columns[wanted.name]
+            try:
+                if not fits(array.type, wanted.type) and not _may_be_cast(array.type, wanted.type):
+                    raise JobError(f"Column {wanted.name!r} is {array.type}, not {wanted.type}.")
+                columns[wanted.name] = conform_column(array, wanted)
+            except JobError as error:
+                raise JobError(f"{self._on(rows)} does not fit its output schema. {error}") from None
+        return Rows(columns, made.count)
+
+    def _batch(self, rows: Rows) -> pa.RecordBatch:
+        return pa.record_batch({f.name: conform(rows.columns[f.name], _shown(f.type)) for f in self.inputs})
+
+    def _call(self, batch: pa.RecordBatch, rows: Rows) -> Rows:
+        function = _set_up(self.name)
+        try:
+            result = function(batch)
+            if not isinstance(result, pa.RecordBatch | pa.Table | dict):
+                raise TypeError(f"It returned a {type(result).__name__}, not an Arrow batch, table or dict.")
+            table = pa.table(result)
+        except Exception as error:  # noqa: BLE001  The user's code may raise anything.
+            raise user_code.failure(f"{self._on(rows)} failed", error) from None
+        # Of two columns with one name the later wins, so that `append_column` also refreshes.
+        return Rows(dict(zip(table.column_names, map(one_array, table.columns), strict=True)), table.num_rows)
+
+    def _on(self, rows: Rows) -> str:
+        known = [] if rows.addresses is None else rows.addresses[rows.addresses != NO_ROW]
+        places = (
+            [f"fragment {a >> 32} row {a & OFFSET_MASK}" for a in (min(known), max(known))]
+            if len(known)
+            else []
+        )
+        keys = [name for name, array in rows.columns.items() if array.nbytes < 128 * rows.count][:1]
+        described = [f"{name} {rows.columns[name][0]} to {rows.columns[name][-1]}" for name in keys]
+        where = "; ".join(described + ([" to ".join(places)] if places else []))
+        return f"Transform {self.name}, on {rows.count} source rows ({where}),"
+
+
+def with_addresses(
+    transform: Transform,
+    fields: tuple[pa.Field, ...],
+    untouched: frozenset[str],
+    names: list[str],
+    rows: Rows,
+) -> Rows:
+    """For a column backfill: the new columns under these `names`, and last the rows' addresses."""
+    made = transform.apply(rows, fields, untouched)
+    if made.count != rows.count:
+        raise JobError(
+            f"Transform {transform.name} returned {made.count} rows for {rows.count}. To add columns, "
+            "it must return one row for each that it gets, in the same order."
+        )
+    return Rows(dict(zip(names, [*made.columns.values(), pa.array(rows.addresses)], strict=True)), made.count)
+
+
+@cache
+def _set_up(name: str) -> Any:
+    """Spark reuses a worker's process, so a class is set up once for all its tasks."""
+    found = user_code.load(name)
+    try:
+        return found() if inspect.isclass(found) else found
+    except Exception as error:  # noqa: BLE001
+        raise user_code.failure(f"Setting up transform {name} failed", error) from None
+
+
+def _shown(kind: pa.DataType) -> pa.DataType:
+    """A transform gets bytes for a blob, and values for a dictionary."""
+    return plain_type(kind) if is_blob_type(kind) or pa.types.is_dictionary(kind) else kind
+
+
+def _may_be_cast(given: pa.DataType, wanted: pa.DataType) -> bool:
+    """Python makes every number 64 bits wide. The cast checks each value."""
+    if pa.types.is_list(given) and wanted.num_fields == 1 and not pa.types.is_struct(wanted):
+        return _may_be_cast(given.value_type, wanted.value_type)
+    return all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in (given, wanted))
+
+
+def _is_same_array(one: pa.Array, other: pa.Array) -> bool:
+    def identity(array: pa.Array) -> tuple[object, ...]:
+        return array.type, array.offset, len(array), [buffer and buffer.address for buffer in array.buffers()]
+
+    return identity(one) == identity(other)

@@ -1,0 +1,118 @@
+"""The manual's examples run, and what it points to exists."""
+
+import os
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import lance
+import pytest
+import yaml
+
+from tests.support import s3
+from tests.support.engine import crawl
+from tests.support.manual import PAGES, ROOT, examples
+from tests.support.services import airflow_environment, free_port, get_json, running, wait_for
+
+
+def test_command_line_example(tmp_path):
+    crawl(tmp_path / "crawl.lance", ["2026-01-03", "2026-01-04"])
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    (script,) = examples("docs/reference.md", "sh")
+    done = subprocess.run(
+        ["bash", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True
+    )
+    assert "Late: crawl.html" in done.stdout, done.stderr
+    assert "version 1" in done.stdout.splitlines()[-1]
+    assert lance.dataset(tmp_path / "top.lance").count_rows() == 3
+
+
+def test_first_dag_and_the_pages_that_build_on_it(tmp_path):
+    later = {"new-data": "pages_per_url", "operations": "maintain_tables"}
+    script = examples("docs/first-dag.md", "sh") + examples("docs/new-data.md", "sh") * 2
+    for page, dag in later.items():
+        (tmp_path / f"{dag}.py").write_text(*examples(f"docs/{page}.md", "python"))
+        script.append(f'mv {dag}.py "$AIRFLOW_HOME/dags"; airflow dags test {dag}\n')
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    done = subprocess.run(
+        ["bash", "-ec", "".join(script)],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+    for said in (
+        "Late: crawl.html stays out of the shuffle",
+        "\nversion 1 ",
+        "\n100\n",
+        "has no rows that",
+        "Compacted 0",
+    ):
+        assert said in done.stdout
+    rows = {
+        name: lance.dataset(tmp_path / "lake" / f"{name}.lance").count_rows() for name in ("counts", "urls")
+    }
+    assert rows == {"counts": 100, "urls": 1000}
+    assert "1,000 rows" in (tmp_path / "urls.html").read_text()
+
+
+def test_troubleshooting_quotes_real_errors():
+    code = "".join(
+        path.read_text()
+        for folder in ("airflow_lance", "spark_apps")
+        for path in (ROOT / folder).rglob("*.py")
+    )
+    quoted = re.findall(
+        r"^\| `([^`]+)`",
+        (ROOT / "docs/troubleshooting.md").read_text().split("| What you see")[0],
+        re.MULTILINE,
+    )
+    assert len(quoted) > 10
+    assert [words for words in quoted if words not in re.sub(r'"\s+f?"', "", code)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_tests_exist(page):
+    text, tests = page.read_text(), "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
+    assert [
+        link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()
+    ] == []
+    assert [
+        name
+        for name in re.findall(r"`(test_\w+)`", text)
+        if f"def {name}(" not in tests and name != "test_uri"
+    ] == []
+
+
+def test_compose_stack_is_pinned_and_on_loopback():
+    services = yaml.safe_load((ROOT / "docker-compose.yaml").read_text())["services"].values()
+    dockerfile = (ROOT / "docker" / "Dockerfile").read_text()
+    assert all(port.startswith("127.0.0.1:") for service in services for port in service.get("ports", []))
+    images = [service["image"] for service in services if "image" in service] + re.findall(
+        r"FROM (\S+:\S+)", dockerfile
+    )
+    assert all(re.search(r":\d+\.\d+", image) for image in images)
+    (spark,) = set(re.findall(r"pyspark(?:-client)?==(\d+\.\d+)", dockerfile))
+    assert version("pyspark").startswith(spark)
+
+
+def test_compose_stack_is_seeded_with_three_days(tmp_path):
+    port = free_port()
+    endpoint, compose = f"http://127.0.0.1:{port}", yaml.safe_load((ROOT / "docker-compose.yaml").read_text())
+    connection = compose["x-airflow"]["environment"]["AIRFLOW_CONN_LAKE"].replace("http://s3:9000", endpoint)
+    environment = airflow_environment(
+        tmp_path, AIRFLOW_CONN_LAKE=connection, LANCE_EXAMPLE_BLOCKLIST=str(tmp_path / "b.parquet")
+    )
+    # A process of its own, since all moto servers in one process share their buckets.
+    with running(
+        [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)],
+        tmp_path / "s3.log",
+        environment,
+    ):
+        wait_for(lambda: get_json(f"{endpoint}/moto-api/data.json") is not None, "the S3 server")
+        subprocess.run([sys.executable, ROOT / "docker" / "seed.py"], env=environment, check=True)
+        table = lance.dataset("s3://lake/crawl.lance", storage_options=s3.storage_options(endpoint))
+        assert len(table.to_table(["ds"])["ds"].unique()) == 3

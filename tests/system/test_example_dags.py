@@ -1,0 +1,72 @@
+"""The pipeline examples, through Airflow, with the real embedding model."""
+
+import shutil
+import subprocess
+import sys
+
+import lance
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from dags.lance_steps import Embed
+from tests.support.manual import ROOT
+from tests.support.services import airflow_environment
+
+TOPICS = [
+    "A B-tree index speeds up queries that look for a range of values in a database table.",
+    "Knead the dough, let it rise overnight, and bake the loaf in a hot oven.",
+    "The garbage collector frees the memory of objects that a program no longer uses.",
+    "The goalkeeper saved a penalty in the last minute of the final.",
+]
+
+
+@pytest.fixture(scope="module")
+def lake(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lake")
+    pages = [
+        f"<script>{'var x;' * 80}</script><p>{text}</p>" for text in [*TOPICS, TOPICS[0], "", "Tomorrow"]
+    ]
+    data = {
+        "id": range(7),
+        "ds": ["2026-01-02"] * 6 + ["2026-01-03"],
+        "url": list("abcdefg"),
+        "score": [0.5] * 7,
+        "html": pages,
+    }
+    lance.write_dataset(pa.table(data), folder / "crawl.lance")
+    pq.write_table(pa.table({"url": ["b"]}), folder / "blocklist.parquet")
+    shutil.copytree(ROOT / "dags", folder / "airflow" / "dags")
+    environment = airflow_environment(
+        folder / "airflow",
+        LANCE_EXAMPLE_ROOT=str(folder),
+        LANCE_EXAMPLE_BLOCKLIST=str(folder / "blocklist.parquet"),
+    )
+
+    def airflow(*arguments):
+        done = subprocess.run(
+            [sys.executable, "-m", "airflow", *arguments], env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+        return folder
+
+    airflow("db", "migrate")
+    return lambda dag: airflow("dags", "test", dag, "2026-01-03T00:00:00+00:00")
+
+
+def test_crawl_is_filtered_deduplicated_turned_to_text_and_checked(lake):
+    result = lance.dataset(lake("lance_curate_text") / "text.lance").to_table().sort_by("id")
+    assert result.select(["url", "text"]).to_pydict() == {
+        "url": ["a", "c", "d"],
+        "text": [TOPICS[n] for n in (0, 2, 3)],
+    }
+
+
+def test_embedding_backfill_lets_a_vector_search_find_the_page(lake):
+    crawl, model = lance.dataset(lake("lance_daily_embeddings") / "crawl.lance"), Embed()
+    assert crawl.to_table(["id"], "embedding IS NULL")["id"].to_pylist() == [6]
+    for question, url in [("How do I make bread?", "b"), ("Who won the football match?", "d")]:
+        nearest = crawl.to_table(
+            ["url"], nearest={"column": "embedding", "q": model.vector(question), "k": 1}
+        )
+        assert nearest["url"].to_pylist() == [url]

@@ -1,0 +1,286 @@
+"""The Spark operator, with a real spark-submit. A script in its place plays the clusters that cannot run here."""
+
+import os
+import sys
+import threading
+from pathlib import Path
+
+import lance
+import psutil
+import pytest
+from airflow.providers.apache.spark.hooks.spark_submit import SparkSubmitHook
+from airflow.sdk import DAG, Asset
+from airflow.sdk.exceptions import AirflowFailException
+from structlog.testing import capture_logs
+
+from airflow_lance.assets import lance_asset
+from airflow_lance.operators import (
+    LanceAddColumnsOperator,
+    LanceLateFetchSparkOperator,
+    LanceSnapshotOperator,
+)
+from lance_late_fetch import driver_protocol as handover
+from lance_late_fetch.errors import TransientError
+from tests.support import s3
+from tests.support.engine import crawl
+from tests.support.services import bare_python, command_lines, wait_for
+from tests.support.tasks import StateStore, connect, context, lake_connection, late_fetch, pin
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    source, spark = pin(crawl(tmp_path / "t").uri), connect(monkeypatch, conn_type="spark", host="local[1]")
+    return lambda source=source, **options: late_fetch(
+        source, tmp_path / "out", **{"conn_id": spark} | options
+    )
+
+
+@pytest.fixture
+def spark_submit(tmp_path, monkeypatch):
+    """Puts a script named spark-submit first on PATH."""
+
+    def install(body):
+        script = tmp_path / "bin" / "spark-submit"
+        script.parent.mkdir(exist_ok=True)
+        script.write_text(f"#!{sys.executable}\nimport os, subprocess, sys\n{body}\n")
+        script.chmod(0o755)
+        monkeypatch.setenv("PATH", f"{script.parent}:{os.environ['PATH']}")
+
+    return install
+
+
+def test_retry_returns_the_receipt_without_spark_and_a_clear_needs_spark(job, spark_submit, tmp_path):
+    receipt = job(overwrite="False", source=str(pin(tmp_path / "t"))).execute(context())
+    assert receipt.items() >= {"rows": 10, "target_version": 1, "late_columns": ["t.html"]}.items()
+    assert receipt["run"] == {"dag_id": "dag", "task_id": "task", "run_id": "run", "map_index": -1}
+    spark_submit("sys.exit(0)")
+    assert job().execute(context(try_number=2)) == receipt
+    with pytest.raises(TransientError, match="exited with code 0, but the target has no commit"):
+        job().execute(context(try_number=2, max_tries=3))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"conn_id": "spark_default"}, "no Spark connection 'spark_default'"),
+        ({"source": None}, "missing from XCom"),
+        ({"source": {"uri": "/t"}}, "not a pin"),
+        ({"replace_partition": {"ds": "None"}}, "no logical date"),
+        ({"replace_partition": {"ds": " "}}, "no logical date"),
+        ({"replace_partition": {"ds": None}}, "no logical date"),
+        ({"overwrite": "True"}, "exactly one way to write"),
+        ({"replace_partition": None, "overwrite": "False"}, "exactly one way to write"),
+        ({"incremental": "True"}, "exactly one way to write"),
+        ({"incremental": True, "replace_partition": None}, "pinned with since"),
+        ({"series": "en"}, "for an incremental run"),
+        ({"allow_empty": "perhaps"}, "Give True or False"),
+        ({"parameters": {"p": {}}}, "parameter 'p' is a dict"),
+        ({"deploy_mode": "cluster"}, "Only YARN and Kubernetes"),
+        ({"env_vars": {"JAVA_HOME": "/no/java"}}, "no Java"),
+        ({"sql": "SELECT nope FROM t"}, "`nope` cannot be resolved"),
+    ],
+    ids=str,
+)
+def test_error_that_a_retry_cannot_mend(job, tmp_path, options, message):
+    with pytest.raises(AirflowFailException, match=message):
+        job(**options).execute(context())
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("spark.pyspark.python", "workers has no module '(lance|pyarrow)'"),
+        ("spark.pyspark.driver.python", "driver .* no module"),
+    ],
+)
+def test_python_without_pylance(job, tmp_path, setting, message):
+    conf = {
+        "spark.pyspark.driver.python": sys.executable,
+        setting: bare_python(tmp_path / "bare", ["pyarrow*", "numpy*"]),
+    }
+    with pytest.raises(AirflowFailException, match=message):
+        job(conf=conf).execute(context())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"source": "s3://lake/t.lance"}, "LanceSnapshotOperator"),
+        ({"replace_partition": None}, "exactly one way"),
+        ({"overwrite": True}, "exactly one way"),
+        ({"application": "mine.py"}, "its own app"),
+    ],
+)
+def test_mistake_is_refused_while_the_dag_is_parsed(job, options, message):
+    with pytest.raises(ValueError, match=message):
+        job(**options)
+
+
+def test_sql_file_and_templates_are_rendered(tmp_path):
+    (tmp_path / "q.sql").write_bytes(b"\xef\xbb\xbfSELECT {{ params.n }};\r\n")
+    with DAG("d", template_searchpath=str(tmp_path)):
+        task = LanceLateFetchSparkOperator(
+            task_id="t",
+            sources={"t": "{{ pinned }}"},
+            sql="q.sql",
+            target_uri="x",
+            replace_partition={"ds": "{{ ds }}"},
+            name="n",
+        )
+    task.render_template_fields(
+        {"params": {"n": 1}, "ds": "2026-01-03", "pinned": {"uri": "u", "version": 1}}
+    )
+    assert (task.sql.strip("\ufeff\r\n"), task.replace_partition) == ("SELECT 1;", {"ds": "2026-01-03"})
+
+
+def test_master_from_host_and_port(job, spark_submit, monkeypatch):
+    spark_submit("print('Error: arguments', *sys.argv[1:3]); sys.exit(3)")
+    with pytest.raises(TransientError, match="(?s)ended with code 3.*--master spark://name:7077$"):
+        job(conn_id=connect(monkeypatch, conn_type="spark", host="spark://name", port=7077)).execute(
+            context()
+        )
+
+
+def test_kill_stops_the_python_driver(job, tmp_path):
+    task = job(sql="SELECT t.* FROM t, range(1000000000000) r WHERE hash(r.id, t.id) = 1 AND ds = 'a'")
+    before, failures = set(command_lines()), []
+
+    def execute():
+        with pytest.raises(TransientError, match="killed by signal 9") as failure:
+            task.execute(context())
+        failures.append(failure)
+
+    thread = threading.Thread(target=execute)
+    thread.start()
+
+    def started():
+        new = {process: line for process, line in command_lines().items() if process not in before}
+        return new if any("pyspark.daemon" in line for line in new.values()) else None
+
+    processes = wait_for(started, "a Python worker")
+    assert sum("late_fetch_app.py" in line for line in processes.values()) == 2
+    task.on_kill()
+    thread.join()
+    wait_for(
+        lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in processes),
+        "the job to end",
+        10,
+    )
+    assert failures
+    assert not (tmp_path / "out" / "_versions").exists()
+
+
+#: Runs the job as YARN's cluster mode would: with neither our environment nor a way to print to us.
+YARN = """
+arguments = sys.argv[1:]
+arguments[arguments.index('--master') + 1] = 'local[1]'
+arguments[arguments.index('--deploy-mode') + 1] = 'client'
+assert not any('dummy' in word for word in arguments) and {variable!r} not in os.environ
+print('Submitted application_1_1')
+real = os.path.join(os.path.dirname(sys.executable), 'spark-submit')
+sys.exit(subprocess.run([real, *arguments], capture_output=True).returncode)
+""".format(variable=handover.SECRETS_VARIABLE)  # noqa: UP032
+
+
+def test_cluster_deploy_mode_reports_through_the_target(
+    job, spark_submit, monkeypatch, s3_endpoint, tmp_path
+):
+    spark_submit(YARN)
+    reports = []
+    monkeypatch.setattr("airflow_lance.operators.spark_job.keep", lambda report, _: reports.append(report))
+    target, options = f"{s3.new_bucket(s3_endpoint)}/out", s3.storage_options(s3_endpoint)
+    settings = {
+        "conn_id": connect(monkeypatch, conn_type="spark", host="yarn", extra={"deploy-mode": "cluster"}),
+        "target_conn_id": connect(monkeypatch, **lake_connection(s3_endpoint)),
+        "conf": {
+            "spark.eventLog.enabled": "true",
+            "spark.eventLog.dir": str(tmp_path),
+            "spark.eventLog.compress": "false",
+        },
+    }
+    with pytest.raises(AirflowFailException, match="`nope` cannot be resolved"):
+        late_fetch(pin(tmp_path / "t"), target, sql="SELECT nope FROM t", **settings).execute(context())
+    assert late_fetch(pin(tmp_path / "t"), target, **settings).execute(context())["rows"] == 10
+    assert lance.dataset(target, storage_options=options).count_rows() == 10
+    assert ("nope" in reports[0].error, reports[1].measurements.written_rows) == (True, 10)
+    events = "".join(path.read_text() for path in Path(tmp_path).glob("eventlog*/events*"))
+    assert '"spark.ui.enabled":"false"' in events, "the site's spark-defaults.conf was lost"
+    assert handover.SECRETS_PROPERTY not in events
+
+
+def test_durable_reconnects_on_a_retry_but_not_after_a_clear(job, spark_submit, monkeypatch, tmp_path):
+    submissions = tmp_path / "submissions"
+    spark_submit(f"open({str(submissions)!r}, 'a').write('x'); print('Submitted application_1_1')")
+
+    def lose_connection(*_):
+        raise RuntimeError("lost the resource manager")
+
+    monkeypatch.setattr(SparkSubmitHook, "query_yarn_application_status", lambda *_: "RUNNING")
+    monkeypatch.setattr(SparkSubmitHook, "_start_yarn_application_status_tracking", lose_connection)
+    extra = {"deploy-mode": "cluster", "yarn_resourcemanager_webapp_address": "http://127.0.0.1:1"}
+    yarn, store, counts = connect(monkeypatch, conn_type="spark", host="yarn", extra=extra), StateStore(), []
+    for try_number, max_tries in [(1, 2), (2, 2), (3, 4)]:
+        with pytest.raises(RuntimeError, match="lost the resource manager"):
+            job(conn_id=yarn, yarn_track_via_rm_api=True).execute(context(try_number, max_tries, store))
+        counts.append(len(submissions.read_text()))
+    assert counts == [1, 1, 2]
+
+
+def test_each_table_has_its_own_connection_and_templates_hold_no_secret(monkeypatch, proxy, tmp_path):
+    source, target = (f"{s3.new_bucket(proxy.upstream)}/t" for _ in range(2))
+    crawl(source, storage_options=s3.storage_options(proxy.upstream))
+    reader, writer = (
+        connect(monkeypatch, **lake_connection(proxy.endpoint) | {"login": who})
+        for who in ("reader", "writer")
+    )
+    task = late_fetch(
+        pin(source, lance_conn_id=reader),
+        target,
+        target_conn_id=writer,
+        conn_id=connect(monkeypatch, conn_type="spark", host="local[1]"),
+        conf={"spark.padding": "x" * 5000},  # Airflow masks nothing in a field that it has to truncate
+    )
+    assert task.execute(context())["rows"] == 10
+    used = {(r.headers["authorization"].partition("=")[2][:6], source[5:-2] in r.path) for r in proxy.seen}
+    assert used == {("reader", True), ("writer", False)}
+    rendered = repr([getattr(task, name) for name in task.template_fields])
+    assert "dummy" not in rendered
+    assert handover.SECRETS_VARIABLE not in rendered
+
+
+def test_tables_are_declared_as_assets_unless_the_dag_lists_its_own():
+    with DAG("d"):
+        source = LanceSnapshotOperator(task_id="pin", uri="S3A://lake/my crawl.lance/")
+        job = late_fetch(source.output, "s3://lake/best.lance")
+        columns = LanceAddColumnsOperator(task_id="columns", source=source.output, transform="a:b")
+    assert source.inlets == job.inlets == columns.outlets == [lance_asset("s3://lake/my crawl.lance")]
+    assert [asset.uri for asset in job.outlets] == ["lance+s3://lake/best.lance"]
+    for own in ([], [Asset("s3://lake/best.lance")]):
+        assert late_fetch("{{ x }}", "s3://lake/best.lance", outlets=own).outlets == own
+    for uri in ("s3://lake/{{ ds }}", "relative", "s3://key:password@lake/t", "s3://[lake/t"):
+        assert late_fetch("{{ x }}", uri).outlets == []
+
+
+def test_backfill_of_no_rows_is_no_event(tmp_path, monkeypatch):
+    spark, source = connect(monkeypatch, conn_type="spark", host="local[1]"), pin(crawl(tmp_path / "t").uri)
+    task = LanceAddColumnsOperator(
+        task_id="task",
+        source=source,
+        transform="tests.steps:declared",
+        where="id < 0",
+        conn_id=spark,
+        name="test",
+    )
+    assert task.outlets == [lance_asset(source["uri"])]
+    assert (task.execute(context())["rows"], task.outlets) == (0, [])
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_sparks_output_is_shown_on_request_or_failure(job, spark_submit, verbose):
+    spark_submit("print('WARN noise'); sys.exit(1)")
+    with capture_logs() as records, pytest.raises(TransientError):
+        job(verbose=verbose).execute(context())
+    lines = [record["event"] for record in records]
+    assert lines.count("WARN noise") == 1
+    assert ("::endgroup::" in lines) != verbose
