@@ -13,20 +13,20 @@ from airflow_lance.triggers import LanceChangeTrigger
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.table import clean_uri
+from lance_late_fetch.spec.table import clean_uri, folder_of
 
 __all__ = ["lance_asset", "watched_lance_asset"]
 
 
 def lance_asset(uri: str) -> Asset:
-    """The table, as this provider's operators declare it. Each run that publishes to it is an event."""
+    """Returns the table as this provider's operators declare it. Each run that publishes to it is an event."""
     return _asset("lance", uri)
 
 
 def watched_lance_asset(
     uri: str, *, lance_conn_id: str | None = None, poll_interval: float | timedelta = 60
 ) -> Asset:
-    """The table, with an event whenever anyone changes its rows. It needs Airflow's triggerer.
+    """Returns the table as an asset with an event whenever anyone changes its rows. It needs Airflow's triggerer.
 
     It is another asset than `lance_asset`, since Airflow drops an asset's watchers whenever it parses a
     task that declares the asset without them.
@@ -39,7 +39,7 @@ def watched_lance_asset(
 
 
 def known_assets(uris: Iterable[object]) -> list[Asset]:
-    """Of the tables that a DAG's parser can name: not by a template, nor relative to a working directory."""
+    """Returns the assets of the tables whose URIs are known when a DAG is parsed: not templated, and not relative."""
     found = {}
     for uri in (str(uri).strip() for uri in uris if isinstance(uri, str | PathLike)):
         if "{{" not in uri and "{%" not in uri and ("://" in uri or uri.startswith("/")):
@@ -50,8 +50,8 @@ def known_assets(uris: Iterable[object]) -> list[Asset]:
 
 def announce(context: Context, outlets: list[Any], receipt: Receipt) -> None:
     """Says in each outlet's event what was published."""
-    only_adds = receipt.columns or (receipt.increment and not receipt.increment["is_repeat"])
-    if only_adds and not receipt.rows:  # no news, or a backfill that its own table starts would never end
+    # Emit no event if nothing was written. Otherwise a DAG that is scheduled on its own table triggers itself forever.
+    if not receipt.is_news:
         outlets[:] = [outlet for outlet in outlets if outlet not in known_assets([receipt.target_uri])]
     if (events := context.get("outlet_events")) is None:
         return
@@ -71,17 +71,18 @@ def announce(context: Context, outlets: list[Any], receipt: Receipt) -> None:
 
 
 def announced_pins(context: Context, uri: str) -> list[Pin]:
-    """The versions of a table in the events that started the run, highest first."""
+    """Returns the versions of a table in the events that started the run, highest first."""
     events = (event for group in (context.get("triggering_asset_events") or {}).values() for event in group)
     extras = (e.extra.get("payload") if e.extra.get("from_trigger") else e.extra for e in events if e.extra)
-    pins = [
-        Pin.from_json(x) for x in extras if isinstance(x, Mapping) and x.get("uri") == uri and "version" in x
-    ]
+    versions = (
+        extra for extra in extras if isinstance(extra, Mapping) and {"uri", "version"} <= extra.keys()
+    )
+    pins = [Pin.from_json(extra) for extra in versions if folder_of(str(extra["uri"])) == folder_of(uri)]
     return sorted(pins, key=lambda pin: pin.version, reverse=True)
 
 
 def _asset(prefix: str, uri: str, *watchers: AssetWatcher) -> Asset:
-    """In a scheme of its own: a task fails if its asset has the name or URI of another one."""
+    """Uses a URI scheme of its own, because a task fails if its asset has the name or URI of another one."""
     cleaned = clean_uri(uri)
     name = f"{prefix}+{quote(cleaned if '://' in cleaned else f'file://{cleaned}', safe=':/+=')}"
     return Asset(name, name, group="lance", watchers=list(watchers))

@@ -1,15 +1,18 @@
-"""Tells a retry from a clear."""
+"""Reads from a task's context which run it belongs to, and whether it is a retry or a clear."""
 
 from datetime import UTC, datetime
 from typing import Any
 
 from airflow.sdk import Context
 
-from lance_late_fetch.spec.job import Attempt, Backfill, Query, Target, digest, query_hash
+from lance_late_fetch.spec.attempt import Attempt
+from lance_late_fetch.spec.hashing import digest
+from lance_late_fetch.spec.job import Target, query_hash
+from lance_late_fetch.spec.query import Query
 
 
 def identity_of(instance: Any) -> dict[str, Any]:
-    """What names a task instance, over all its tries."""
+    """Returns what names a task instance, over all its tries."""
     return {
         "dag_id": instance.dag_id,
         "task_id": instance.task_id,
@@ -18,21 +21,25 @@ def identity_of(instance: Any) -> dict[str, Any]:
     }
 
 
-def attempt_for(context: Context, retries: int | None, query: Query, target: Target | Backfill) -> Attempt:
+def attempt_for(context: Context, retries: int | None, query: Query, target: Target) -> Attempt:
     instance = context["ti"]
     run = identity_of(instance)
-    # A run that is deleted and made again has the same id, and counts its tries from 1 again.
+    # A DAG run that is deleted and made again has the same id, and counts its tries from 1 again.
     run_start = getattr(context.get("dag_run"), "start_date", None)
-    task_key = digest(run, run_start and run_start.timestamp())
-    # Only a clear changes max_tries: it becomes the tries so far plus `retries`.
+    task_key = digest({**run, "run_start": run_start and run_start.timestamp()})
+    # max_tries starts as `retries`. Only a clear changes it, to the tries so far plus `retries`.
+    order_key = digest({"task": task_key, "max_tries": instance.max_tries})
+    sources = {name: source.to_json() for name, source in query.sources.items()}
     run_key = digest(
-        task_key, instance.max_tries, retries, sorted(query.sources.items()), query_hash(query, target)
+        {"order": order_key, "retries": retries or 0, "sources": sources, "query": query_hash(query, target)}
     )
     started_at = instance.start_date or datetime.now(UTC)
     return Attempt(
         started_at=datetime.fromtimestamp(started_at.timestamp(), UTC),
         run_key=run_key,
         task_key=task_key,
+        order_key=order_key,
         try_number=instance.try_number,
+        is_cleared=instance.try_number > 1 and instance.max_tries > (retries or 0),
         run=run,
     )

@@ -1,30 +1,20 @@
 """The `lance` connection."""
 
-import json
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 from airflow.sdk import BaseHook
 from airflow.sdk.log import mask_secret
 
-from lance_late_fetch.errors import STORE_ERRORS, JobError, LateFetchError, brief
-from lance_late_fetch.spec.table import Location, clean_uri, redact, secrets_in
+from airflow_lance.store_options import storage_options
+from lance_late_fetch.errors import LateFetchError
+from lance_late_fetch.spec.pin import Pin
+from lance_late_fetch.spec.secrets import secrets_in
+from lance_late_fetch.spec.table import TableRef, clean_uri
 
 if TYPE_CHECKING:
     import lance
 
-#: Lance takes several names for one option, and would pick at random among two that differ.
-_CANONICAL = {
-    "access_key_id": "aws_access_key_id",
-    "secret_access_key": "aws_secret_access_key",
-    "session_token": "aws_session_token",
-    "region": "aws_region",
-    "region_name": "aws_region",
-    "endpoint": "aws_endpoint",
-    "endpoint_url": "aws_endpoint",
-    "virtual_hosted_style_request": "aws_virtual_hosted_style_request",
-}
-_VIRTUAL = "aws_virtual_hosted_style_request"
+    from lance_late_fetch.table.store import Store
 
 
 class LanceHook(BaseHook):
@@ -44,83 +34,44 @@ class LanceHook(BaseHook):
         self.lance_conn_id = lance_conn_id
 
     def get_storage_options(self, uri: str | None = None) -> dict[str, str]:
-        """With virtual-hosted addressing, the endpoint includes the bucket of `uri`."""
+        """Returns the options for the store of `uri`, and has Airflow mask the secret ones."""
         if not self.lance_conn_id:
             return {}
-        connection = self.get_connection(self.lance_conn_id)
-        extra = {key: value for key, value in connection.extra_dejson.items() if key != "test_uri"}
-        extra |= extra.pop("storage_options", None) or {}
-        style = str(extra.pop("addressing_style", None) or "path").strip().lower()
-        if style not in ("path", "virtual"):
-            raise JobError(
-                f"The addressing_style of {self.lance_conn_id!r} is {style!r}, not path or virtual."
-            )
-        given = {
-            "aws_access_key_id": connection.login,
-            "aws_secret_access_key": connection.password,
-            "aws_endpoint": _endpoint(connection.host, connection.port, connection.schema),
-            _VIRTUAL: "true" if style == "virtual" else None,
-        }
-        is_s3 = uri is None or uri.lower().startswith("s3")
-        for key, value in extra.items():
-            if value not in (None, ""):
-                given[_CANONICAL.get(key.lower(), key) if is_s3 else key] = value
-        options = {
-            k: v.strip() if isinstance(v, str) else json.dumps(v) for k, v in given.items() if v is not None
-        }
-        options = {key: value for key, value in options.items() if value}
-        for secret in secrets_in(options):
-            mask_secret(secret)
-        return _completed(options, uri)
+        options = storage_options(self.get_connection(self.lance_conn_id), uri and uri.strip())
+        if secrets := secrets_in(options):
+            mask_secret(list(secrets))
+        return options
 
-    def location(self, uri: object) -> Location:
-        cleaned = clean_uri(uri)
-        return Location(cleaned, self.get_storage_options(cleaned))
+    def store(self, uri: object) -> "Store":
+        from lance_late_fetch.table.store import Store
+
+        table = TableRef(clean_uri(uri), self.lance_conn_id or None)
+        return Store(table, self.get_storage_options(table.uri))
 
     def get_dataset(self, uri: str, version: int | None = None) -> "lance.LanceDataset":
-        from lance_late_fetch.spec.pin import Pin
-        from lance_late_fetch.table.pins import open_latest, open_pinned
+        from lance_late_fetch.table.pins import open_pinned
 
-        location = self.location(uri)
-        return open_latest(location) if version is None else open_pinned(Pin(location.uri, version), location)
+        store = self.store(uri)
+        return store.head() if version is None else open_pinned(Pin(store.uri, version), store)
 
     def test_connection(self) -> tuple[bool, str]:
-        from lance.file import LanceFileSession
+        from lance_late_fetch.table.store import Store
 
         uri = self.get_connection(self.lance_conn_id or self.default_conn_name).extra_dejson.get("test_uri")
         if not uri:
             return False, "Set Test URI to a bucket or table, such as s3://bucket, for the test to list."
+        if "://" not in uri and not uri.strip().startswith("/"):
+            return (
+                False,
+                f"The Test URI {uri!r} names no store. Give it with its scheme, such as s3://{uri.strip()}.",
+            )
         try:
-            location = self.location(uri)
+            store = self.store(uri)
+            store = Store(store.table, {"client_max_retries": "0", **store.options})
+            with store.access("list"):
+                listing = store.files.list_with_delimiter()
         except LateFetchError as error:
             return False, str(error)
-        try:
-            impatient = {"client_max_retries": "0", **location.options}
-            LanceFileSession(location.uri, impatient).list_with_delimiter()
-        except STORE_ERRORS as error:
-            return False, redact(f"Cannot list {location.uri}: {brief(error)}", secrets_in(location.options))
-        return True, f"Listed {location.uri}."
-
-
-def _endpoint(host: str | None, port: int | None, scheme: str | None) -> str | None:
-    if not host or not host.strip():
-        return None
-    url = host.strip().rstrip("/")
-    if "://" not in url:
-        url = f"{'http' if scheme == 'http' else 'https'}://{url}"
-    return f"{url}:{port}" if port and urlsplit(url).port is None else url
-
-
-def _completed(options: dict[str, str], uri: str | None) -> dict[str, str]:
-    if "aws_endpoint" not in options:
-        return options
-    endpoint = urlsplit(options["aws_endpoint"])
-    bucket = urlsplit(uri or "").netloc
-    if (
-        options.get(_VIRTUAL, "").lower() == "true"
-        and bucket
-        and not endpoint.netloc.startswith(f"{bucket}.")
-    ):
-        endpoint = endpoint._replace(netloc=f"{bucket}.{endpoint.netloc}")
-    plain_http = {"allow_http": "true"} if endpoint.scheme == "http" else {}
-    return {"aws_region": "us-east-1", **plain_http, **options, "aws_endpoint": endpoint.geturl()}
+        if store.folder[1] and not (listing.objects or listing.common_prefixes):
+            return False, f"There is nothing at {store.uri}. Give a bucket, or a table that exists."
+        return True, f"Listed {store.uri}."

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from lance_late_fetch.errors import STORE_ERRORS, LateFetchError
+from lance_late_fetch.errors import LateFetchError
 from lance_late_fetch.spec.pin import Pin
-from lance_late_fetch.spec.table import Location
 
 if TYPE_CHECKING:
     from openlineage.client.event_v2 import Dataset
+
+    from lance_late_fetch.table.store import Store
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,14 @@ class Lineage:
         )
 
 
-def described(pinned: Iterable[tuple[Pin, Location]]) -> list[Described]:
+def described(pinned: Iterable[tuple[Pin, "Store"]]) -> list[Described]:
     from lance_late_fetch.table.pins import open_pinned
 
     found = []
-    for pin, location in pinned:
+    for pin, store in pinned:
         try:
-            columns = {column.name: str(column.type) for column in open_pinned(pin, location).schema}
-        except (LateFetchError, *STORE_ERRORS):  # lineage must not fail a task that has published
+            columns = {column.name: str(column.type) for column in open_pinned(pin, store).schema}
+        except LateFetchError:  # lineage must not fail a task that has published
             columns = {}
         found.append(Described(pin.uri, pin.version, columns))
     return found

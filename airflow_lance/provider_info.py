@@ -33,12 +33,22 @@ def get_provider_info() -> dict[str, Any]:
                         "host": "Empty for AWS, or such as https://minio.example.com:9000",
                         # Airflow's UI sends an empty port as 0, and then refuses to test the connection.
                         "port": "The Test button needs one: 443 for AWS",
+                        "login": "For Azure, the account's name",
+                        "password": "For Azure, the account key. For GCS, the service account's JSON",
                         "extra": '{"any_other_lance_storage_option": "value"}',
                     },
                 },
                 "conn-fields": {
                     "region": _text("Region", "Such as eu-west-1."),
                     "session_token": _text("Session token", "For temporary keys.", format="password"),
+                    # Airflow masks a field by its name, so each secret's name has "token" or "secret" in it.
+                    "sas_token": _text("Azure SAS token", "In place of the account key.", format="password"),
+                    "client_secret": _text(
+                        "Azure client secret", "With client_id and tenant_id in Extra.", format="password"
+                    ),
+                    "sse_customer_secret": _text(
+                        "S3 encryption key", "Your own key (SSE-C), in base64.", format="password"
+                    ),
                     "addressing_style": _text(
                         "Addressing style",
                         "Path for MinIO and most others; virtual (bucket.host) for TOS.",

@@ -10,11 +10,11 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_lance import templated
 from airflow_lance.operators.base import LanceOperator
-from airflow_lance.triggers import LanceSensorTrigger, look
+from airflow_lance.triggers import LanceSensorTrigger, look, state_key
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.spec.job import digest, partition_text, partition_values
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.table import clean_uri
+from lance_late_fetch.spec.values import partition_text, partition_values
 
 __all__ = ["LanceRowsSensor", "LanceVersionSensor"]
 
@@ -38,7 +38,7 @@ class _LanceSensor(LanceOperator, BaseSensorOperator):
         self.declare_tables(kwargs, reads=[uri])
 
     def _start(self, context: Context) -> Pin | None:
-        """The version whose rows are no news."""
+        """Returns the version whose rows do not count as new data."""
         return None
 
     def _wanted(self) -> dict[str, Any] | None:
@@ -101,7 +101,7 @@ class LanceVersionSensor(_LanceSensor):
                 raise JobError(f"after is a pin of {after.uri}. Give one of {uri}.")
             return after if isinstance(after, Pin) else Pin(uri, after) if after else None
         # Kept over reschedules and retries, so that a version which came between them is not missed.
-        store, key = context["task_state_store"], f"lance_first_seen:{digest(uri)}"
+        store, key = context["task_state_store"], state_key("lance_first_seen", uri)
         first = store.get(key)
         if not isinstance(first, dict):
             latest, _ = look(uri, self.lance_conn_id, None, None)

@@ -11,8 +11,8 @@ from jinja2 import UndefinedError
 from pydantic import TypeAdapter, ValidationError
 
 from lance_late_fetch.errors import JobError, LateFetchError
-from lance_late_fetch.spec.job import Parquet, is_parquet, parquet
 from lance_late_fetch.spec.pin import Pin, Since, parse_since
+from lance_late_fetch.spec.query import Parquet, is_parquet, parquet
 
 _DATE_VARIABLES = ("'ds", "'ts", "'logical_date'", "'data_interval_")
 

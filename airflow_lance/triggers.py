@@ -1,8 +1,8 @@
 """Waiting for data in Airflow's triggerer."""
 
 import asyncio
+import hashlib
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from typing import Any
 
 from airflow.triggers.base import BaseEventTrigger, BaseTrigger, TriggerEvent
@@ -10,7 +10,6 @@ from asgiref.sync import sync_to_async
 
 from airflow_lance.hooks import LanceHook
 from lance_late_fetch.errors import JobError, TransientError
-from lance_late_fetch.spec.job import digest
 from lance_late_fetch.spec.pin import Pin
 
 _SEEN = "lance_seen"
@@ -21,12 +20,17 @@ _SECONDS_TO_STORE_AN_EVENT = 10
 def look(
     uri: str, conn_id: str | None, seen: Pin | None, wanted: dict[str, Any] | None
 ) -> tuple[Pin | None, bool]:
-    """The pin of the latest version, and whether it is what is waited for."""
-    from lance_late_fetch.changes import new_data as arrival
+    """Returns the pin of the latest version, and whether it is what is waited for."""
+    from lance_late_fetch.changes import new_data
 
-    location = LanceHook(conn_id).location(uri)
-    latest, is_there = arrival.look(location, seen, arrival.MatchingRows(**wanted) if wanted else None)
-    return latest and replace(latest, conn_id=conn_id or None), is_there
+    return new_data.look(
+        LanceHook(conn_id).store(uri), seen, new_data.MatchingRows(**wanted) if wanted else None
+    )
+
+
+def state_key(name: str, uri: str) -> str:
+    """Returns the key under which Airflow stores what was seen of a table. Stored keys fix this form."""
+    return f"{name}:{hashlib.sha256(repr((uri,)).encode()).hexdigest()[:16]}"
 
 
 class _PollingTrigger(BaseTrigger):
@@ -64,11 +68,17 @@ class LanceChangeTrigger(_PollingTrigger, BaseEventTrigger):
     """
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        store, key = self.asset_state_store, f"{_SEEN}:{digest(self.uri)}"
+        store, key = self.asset_state_store, state_key(_SEEN, self.uri)
         stored = await store.aget(key) if store else None
         seen = Pin.from_json(stored) if isinstance(stored, dict) else None
         while True:
-            latest, is_changed = await self._look(seen)
+            try:
+                latest, is_changed = await self._look(seen)
+            except (
+                JobError
+            ) as error:  # a watcher has no task to fail, and someone may yet mend the connection
+                self.log.error("%s", error)
+                latest, is_changed = seen, False
             if latest and is_changed:
                 yield TriggerEvent(latest.to_json())
             pause = min(self.poll_interval, _SECONDS_TO_STORE_AN_EVENT)

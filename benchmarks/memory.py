@@ -10,11 +10,16 @@ import lance
 import numpy as np
 import pyarrow as pa
 
-from airflow_lance.launchers.local import SparkOptions, submit
+from airflow_lance.launchers.local import LocalLauncher
 from benchmarks.meter import metered
-from lance_late_fetch.spec.job import Job, Query, Target
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch import runner
+from lance_late_fetch.spec.job import Job, Target
+from lance_late_fetch.spec.modes import Overwrite
+from lance_late_fetch.spec.query import Query
+from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.spec.table import TableRef
 from lance_late_fetch.table.pins import pin_version
+from lance_late_fetch.table.store import Store
 
 QUERIES = {
     "fetched late": "SELECT * FROM t DISTRIBUTE BY id",
@@ -43,9 +48,13 @@ def write_mixed(uri: Path, units: int) -> lance.LanceDataset:
 
 def worker_peak(source: lance.LanceDataset, sql: str, target: Path, memory: str = "1g") -> int:
     """Runs a job on two cores, with Spark's default memory unless another is given."""
-    job = Job(Query({"t": pin_version(Location(source.uri))}, sql), Target(str(target), {}))
+    job = Job(
+        Query({"t": pin_version(Store.at(source.uri))}, sql), Target(TableRef(str(target)), Overwrite())
+    )
     with metered() as peaks:
-        submit(job, SparkOptions("local[2]", [f"spark.driver.memory={memory}"]), lambda _: None)
+        runner.run(
+            job, Credentials(), LocalLauncher(lambda _: None, "local[2]", [f"spark.driver.memory={memory}"])
+        )
     return peaks.worker_bytes
 
 

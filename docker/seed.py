@@ -11,11 +11,10 @@ import pyarrow.parquet as pq
 
 from airflow_lance.cli.sample_table import append_crawl, read_documents
 from airflow_lance.hooks import LanceHook
-from lance_late_fetch.table.pins import open_if_exists
 
-crawl = LanceHook("lake").location("s3://lake/crawl.lance")
+crawl = LanceHook("lake").store("s3://lake/crawl.lance")
 urlopen(Request(f"{crawl.options['aws_endpoint']}/lake", method="PUT")).close()
-if open_if_exists(crawl) is None:
+if crawl.open() is None:
     documents = read_documents(Path(sysconfig.get_path("stdlib")), "*.py")
     for ago in (3, 2, 1):
         append_crawl(crawl, f"{datetime.now(UTC) - timedelta(days=ago):%F}", documents[ago - 1 :: 3])

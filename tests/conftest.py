@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.table.store import Store
 from tests.support import s3
 from tests.support.manual import examples
 
@@ -71,9 +71,9 @@ def s3_endpoint():
 def store(request, tmp_path):
     """Where a table may be made, on each kind of store."""
     if request.param == "local":
-        return Location(str(tmp_path / "table.lance"))
+        return Store.at(str(tmp_path / "table.lance"))
     endpoint = request.getfixturevalue("s3_endpoint")
-    return Location(f"{s3.new_bucket(endpoint)}/table.lance", s3.storage_options(endpoint))
+    return Store.at(f"{s3.new_bucket(endpoint)}/table.lance", s3.storage_options(endpoint))
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def proxy(s3_endpoint):
 def proxied(proxy):
     """A table's place on S3, behind the proxy."""
     options = s3.storage_options(proxy.endpoint) | {"client_max_retries": "1", "download_retry_count": "0"}
-    return Location(f"{s3.new_bucket(proxy.upstream)}/table.lance", options)
+    return Store.at(f"{s3.new_bucket(proxy.upstream)}/table.lance", options)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 """The `airflow-lance` command."""
 
-import getpass
 import json
 import os
 import signal
@@ -11,33 +10,31 @@ from typing import Any
 import click
 
 from airflow_lance.cli.options import (
-    backfill_options,
     check_options,
     json_option,
+    new_column_options,
     pair_option,
+    partition_of,
+    progress,
     query_options,
     report_option,
+    run_key_option,
     spark_options,
 )
-from airflow_lance.launchers.local import SparkOptions, submit
+from airflow_lance.launchers.local import LocalLauncher
 from airflow_lance.report.advice import advice
 from airflow_lance.report.contents import gather
 from airflow_lance.report.page import render
 from lance_late_fetch import __version__
 from lance_late_fetch.errors import LateFetchError, brief
+from lance_late_fetch.spec.attempt import Attempt
 from lance_late_fetch.spec.checks import Checks
-from lance_late_fetch.spec.explanation import Explanation
-from lance_late_fetch.spec.job import (
-    Attempt,
-    Backfill,
-    Job,
-    Query,
-    Target,
-    partition_to_replace,
-    series_named,
-)
+from lance_late_fetch.spec.job import Job, Target
+from lance_late_fetch.spec.modes import AddColumns, mode_to_json, parse_mode, require_fixed_since
+from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.table import Location, clean_uri
+from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.spec.table import TableRef, clean_uri
 
 
 class _Commands(click.Group):
@@ -67,11 +64,12 @@ def main() -> None:
 @click.option("--merge-schema", is_flag=True, help="Add the result's new columns to the target.")
 @check_options
 @spark_options
+@run_key_option
 @report_option
 @json_option
 def run(
     query: Query,
-    spark: SparkOptions,
+    spark: LocalLauncher,
     checks: Checks | None,
     target: str,
     replace_partition: dict[str, str],
@@ -80,6 +78,7 @@ def run(
     series: str | None,
     allow_empty: bool,
     merge_schema: bool,
+    run_key: str | None,
     report: Path | None,
     as_json: bool,
 ) -> None:
@@ -88,77 +87,84 @@ def run(
         raise click.UsageError(
             "Name exactly one way to write: --replace-partition, --overwrite or --incremental."
         )
-    partition = partition_to_replace(replace_partition, overwrite, incremental)
-    written = Target(
-        clean_uri(target),
-        partition,
-        allow_empty,
-        merge_schema,
-        checks,
+    mode = parse_mode(
+        partition_of(replace_partition),
+        overwrite,
         incremental,
-        series_named(series, partition),
+        series,
+        allow_empty=allow_empty,
+        merge_schema=merge_schema,
     )
-    _publish(query, written, spark, report, as_json)
+    _publish(query, Target(TableRef(clean_uri(target)), mode, checks), spark, run_key, report, as_json)
 
 
 @main.command()
-@backfill_options
+@new_column_options
 @check_options
 @spark_options
+@run_key_option
 @report_option
 @json_option
 def add_columns(
-    query: Query, spark: SparkOptions, checks: Checks | None, report: Path | None, as_json: bool
+    query: Query,
+    spark: LocalLauncher,
+    checks: Checks | None,
+    run_key: str | None,
+    report: Path | None,
+    as_json: bool,
 ) -> None:
     """Add or refresh columns of the table at URI, without rewriting the others."""
-    _publish(query, Backfill(query.pins["source"].uri, checks), spark, report, as_json)
+    _publish(query, Target(query.pins["source"].table, AddColumns(), checks), spark, run_key, report, as_json)
 
 
 def _publish(
-    query: Query, target: Target | Backfill, spark: SparkOptions, report: Path | None, as_json: bool
+    query: Query,
+    target: Target,
+    spark: LocalLauncher,
+    run_key: str | None,
+    report: Path | None,
+    as_json: bool,
 ) -> None:
-    from lance_late_fetch.modes.increment import next_increment
+    from lance_late_fetch import runner
 
-    job, location = Job(query, target, Attempt(run={"user": getpass.getuser()})), Location(target.uri)
+    job = Job(query, target, Attempt.by_user(run_key, mode_to_json(target.mode)))
     try:
-        if job.is_incremental:
-            ((name, pin),) = query.increments.items()
-            if (narrowed := next_increment(job, Location(pin.uri), location)) is None:
-                reason = f"{name} has no rows that {target.uri} lacks."
-                click.echo(json.dumps({"rows": 0, "skipped": reason}) if as_json else reason)
-                if report:
-                    _progress(f"Nothing ran, so {report} was not written.")
-                return
-            job = narrowed
-        receipt = Receipt.from_json(submit(job, spark, _progress))
+        receipt = runner.run(job, Credentials(), spark)
     except LateFetchError as error:
-        _report(job, location, error, report)
+        _report(job, error, report)
         raise
-    _report(job, location, receipt, report)
+    if receipt is None:
+        reason = f"{', '.join(query.pins_with_since)} has no rows that {target.table.uri} lacks."
+        click.echo(json.dumps({"rows": 0, "skipped": reason}) if as_json else reason)
+        if report:
+            progress(f"Nothing ran, so {report} was not written.")
+        return
+    _report(job, receipt, report)
     click.echo(json.dumps(receipt.to_json()) if as_json else receipt.summary())
 
 
-def _report(job: Job, target: Location, outcome: Receipt | LateFetchError, file: Path | None) -> None:
-    """Nothing about a report changes how the run ends."""
+def _report(job: Job, outcome: Receipt | LateFetchError, file: Path | None) -> None:
+    """Prints the advice and writes the page. Nothing about a report changes how the run ends."""
     try:
-        report = gather(job, target, outcome)
+        report = gather(job, Credentials(), outcome)
         for line in advice(report):
-            _progress(f"Advice: {line}")
+            progress(f"Advice: {line}")
         if file:
             file.write_text(render(report), encoding="utf-8")
     except Exception as error:  # noqa: BLE001
         if file:
-            _progress(f"This run has no report: {brief(error)}")
+            progress(f"This run has no report: {brief(error)}")
 
 
 @main.command()
 @query_options
 @spark_options
 @json_option
-def explain(query: Query, spark: SparkOptions, as_json: bool) -> None:
+def explain(query: Query, spark: LocalLauncher, as_json: bool) -> None:
     """Say which columns are late and which filters reach Lance. Writes nothing."""
-    explanation = submit(Job(query, None), spark, _progress)
-    click.echo(json.dumps(explanation) if as_json else "\n".join(Explanation.from_json(explanation).lines()))
+    require_fixed_since(query)
+    explanation = spark.explain(query)
+    click.echo(json.dumps(explanation.to_json()) if as_json else str(explanation))
 
 
 @main.command()
@@ -166,25 +172,23 @@ def explain(query: Query, spark: SparkOptions, as_json: bool) -> None:
 @json_option
 def history(uri: str, as_json: bool) -> None:
     """List who published what to a table, and from which inputs."""
-    from lance_late_fetch.commit.receipt_log import Ledger, Outcome
-    from lance_late_fetch.table.pins import open_latest
+    from lance_late_fetch.commit.receipt_log import ReceiptLog
+    from lance_late_fetch.table.store import Store
 
-    location = Location(clean_uri(uri))
-    open_latest(location)
-    receipts = [
-        receipt for outcome, receipt in Ledger(location).settled() if outcome is not Outcome.NOT_COMMITTED
-    ]
+    store = Store.at(clean_uri(uri))
+    store.head()
+    receipts = ReceiptLog(store).published(or_may_have=True)
     receipts.sort(key=lambda receipt: receipt.target_version or 0)
     if as_json:
         click.echo(json.dumps({"receipts": [receipt.to_json() for receipt in receipts]}))
         return
     for receipt in receipts:
         click.echo(
-            f"version {receipt.target_version or 'unknown'}  {receipt.started_at[:19]}Z  {receipt.scope}  "
+            f"version {receipt.target_version or 'unknown'}  {receipt.started_at[:19]}Z  {receipt.subject}  "
             f"{receipt.rows:,} rows  by {receipt.author}  from {receipt.inputs}"
         )
     if not receipts:
-        _progress(f"No run has published to {location.uri}.")
+        progress(f"No run has published to {store.uri}.")
 
 
 @main.command()
@@ -198,8 +202,4 @@ def demo(files: Path | None, folder: Path | None) -> None:
     """Run the example DAG on the text files under FILES, or on Python's standard library."""
     from airflow_lance.cli.demo import run_demo
 
-    run_demo(files, folder, click.echo, _progress)
-
-
-def _progress(message: str) -> None:
-    click.echo(message, err=True)
+    run_demo(files, folder, click.echo, progress)

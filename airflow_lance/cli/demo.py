@@ -15,10 +15,10 @@ from pathlib import Path
 import lance
 
 from airflow_lance.cli.sample_table import append_crawl, read_documents
-from lance_late_fetch.commit.receipt_log import Ledger
+from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import JobError, TransientError
 from lance_late_fetch.spec.receipt import Receipt, size_text
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.table.store import Store
 
 _DAG_ID = "lance_daily_dedupe"
 _DAYS = 3
@@ -43,18 +43,18 @@ def run_demo(documents_folder: Path | None, folder: Path | None, say: Say, progr
     late = documents[::_LATE_SHARE]
     on_time = [document for index, document in enumerate(documents) if index % _LATE_SHARE] or late
     for number, day in enumerate(days):
-        append_crawl(Location(crawl), day.isoformat(), on_time[number::_DAYS] or on_time)
+        append_crawl(Store.at(crawl), day.isoformat(), on_time[number::_DAYS] or on_time)
     progress(f"Built {_DAYS} days of {crawl} from {len(documents):,} files. Setting up Airflow...")
     airflow.call("db", "migrate")
 
     say("day           source  rows in  rows out  target   shuffled  fetched late")
     for number, day in enumerate([*days, days[-1]]):
         if number == _DAYS:
-            append_crawl(Location(crawl), day.isoformat(), late)
+            append_crawl(Store.at(crawl), day.isoformat(), late)
             say(f"Late pages arrive for {day}, and that day runs again:")
         # A run that is triggered at midnight covers the day that has just ended.
         airflow.call("dags", "test", _DAG_ID, f"{day + timedelta(days=1)}T00:00:00+00:00")
-        say(_row(list(Ledger(Location(best)).published())[-1], crawl))
+        say(_row(ReceiptLog(Store.at(best)).published()[-1], crawl))
 
     result = lance.dataset(best)
     counts = ", ".join(f"{result.count_rows(f'ds = {day.isoformat()!r}'):,}" for day in days)

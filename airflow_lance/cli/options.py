@@ -10,12 +10,13 @@ from typing import Any
 
 import click
 
-from airflow_lance.launchers.local import SparkOptions
+from airflow_lance.launchers.local import LocalLauncher
 from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.spec.checks import Checks
-from lance_late_fetch.spec.job import Query, Value, backfill_query, is_parquet, parquet
 from lance_late_fetch.spec.pin import Pin, parse_since, parse_version
-from lance_late_fetch.spec.table import Location, clean_uri
+from lance_late_fetch.spec.query import Query, is_parquet, parquet, rows_for_new_columns
+from lance_late_fetch.spec.table import clean_uri
+from lance_late_fetch.spec.values import Exactly, Value
 
 _TYPES: dict[str, Callable[[str], Value]] = {
     "str": str,
@@ -26,6 +27,24 @@ _TYPES: dict[str, Callable[[str], Value]] = {
     "date": date.fromisoformat,
     "timestamp": datetime.fromisoformat,
 }
+
+
+def progress(message: str) -> None:
+    click.echo(message, err=True)
+
+
+def partition_of(given: dict[str, str]) -> dict[str, object]:
+    """Reads `lang:null=` as null, and `lang:exactly=TEXT` as that text even if it is empty."""
+    partition: dict[str, object] = {}
+    for name, text in given.items():
+        column, _, marker = name.rpartition(":")
+        if column and marker.lower() == "exactly":
+            partition[column] = Exactly(text)
+        elif column and marker.lower() == "null" and not text:
+            partition[column] = Exactly(None)
+        else:
+            partition[name] = text
+    return partition
 
 
 def pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -63,6 +82,12 @@ report_option = click.option(
 _param_option = pair_option(
     "--param", "params", metavar="NAME[:TYPE]=VALUE", help=f"A value for :NAME, as {', '.join(_TYPES)}."
 )
+_trust_option = click.option(
+    "--trust-index", "trust_indexes", multiple=True, metavar="NAME", help="A scalar index that scans may use."
+)
+run_key_option = click.option(
+    "--run-key", help="Commands with one key are tries of one run, which publishes once."
+)
 _FUNCTION = "MODULE:NAME"
 
 Command = Callable[..., None]
@@ -84,8 +109,10 @@ def _grouped(
     return decorate
 
 
-def _spark(master: str, conf: dict[str, str], py_files: tuple[str, ...], verbose: bool) -> SparkOptions:
-    return SparkOptions(master, [f"{key}={value}" for key, value in conf.items()], py_files, verbose)
+def _spark(master: str, conf: dict[str, str], py_files: tuple[str, ...], verbose: bool) -> LocalLauncher:
+    return LocalLauncher(
+        progress, master, [f"{key}={value}" for key, value in conf.items()], py_files, verbose
+    )
 
 
 def _checks(
@@ -102,8 +129,9 @@ def _checks(
 
 def _pinned(uri: str, version: str | None, since: str | None = None) -> Pin:
     from lance_late_fetch.table.pins import pin_version
+    from lance_late_fetch.table.store import Store
 
-    pin = pin_version(Location(clean_uri(uri)), version=None if version is None else parse_version(version))
+    pin = pin_version(Store.at(clean_uri(uri)), version=None if version is None else parse_version(version))
     return pin if since is None else pin.starting(parse_since(since))
 
 
@@ -117,6 +145,7 @@ def _query(
     transform: str | None,
     params: dict[str, str],
     require_late: tuple[str, ...],
+    trust_indexes: tuple[str, ...],
 ) -> Query:
     if [sql, sql_file, job].count(None) != 2:
         raise click.UsageError("Give exactly one of --sql, --sql-file and --job.")
@@ -136,25 +165,29 @@ def _query(
         require_late,
         job,
         transform,
+        trust_indexes,
     )
 
 
-def _backfill_query(
+def _new_column_query(
     uri: str,
     version: str | None,
     where: str | None,
     read_columns: tuple[str, ...],
     transform: str,
     params: dict[str, str],
+    trust_indexes: tuple[str, ...],
 ) -> Query:
     parameters = dict(map(_typed, params, params.values()))
-    return backfill_query(_pinned(uri, version), where, read_columns, transform, parameters)
+    return rows_for_new_columns(
+        _pinned(uri, version), where, read_columns, transform, parameters, trust_indexes
+    )
 
 
 spark_options = _grouped(
     "spark",
     _spark,
-    click.option("--master", default=SparkOptions.master, show_default=True, help="Spark's master URL."),
+    click.option("--master", default=LocalLauncher.master, show_default=True, help="Spark's master URL."),
     pair_option("--conf", metavar="KEY=VALUE", help="A Spark setting."),
     click.option(
         "--py-files", multiple=True, metavar="FILES", help="Your .py or .zip files, with commas between."
@@ -196,13 +229,14 @@ query_options = _grouped(
     click.option("--job", metavar=_FUNCTION, help="Or a function that returns a DataFrame."),
     click.option("--transform", metavar=_FUNCTION, help="A function or class to run on each Arrow batch."),
     _param_option,
+    _trust_option,
     click.option(
         "--require-late", multiple=True, metavar="COLUMN", help="Fail if this column would be shuffled."
     ),
 )
-backfill_options = _grouped(
+new_column_options = _grouped(
     "query",
-    _backfill_query,
+    _new_column_query,
     click.argument("uri"),
     click.option(
         "--pin", "version", metavar="VERSION", help="The version to read. The default is the latest."
@@ -215,6 +249,7 @@ backfill_options = _grouped(
         "--transform", required=True, metavar=_FUNCTION, help="Computes the columns for an Arrow batch."
     ),
     _param_option,
+    _trust_option,
 )
 
 

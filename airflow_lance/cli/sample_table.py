@@ -9,8 +9,7 @@ import lance
 import pyarrow as pa
 
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.table.pins import open_if_exists
+from lance_late_fetch.table.store import Store
 
 _SCHEMA = pa.schema(
     [
@@ -46,9 +45,9 @@ def read_documents(folder: Path, pattern: str = "*") -> list[Document]:
     return documents
 
 
-def append_crawl(location: Location, day: str, documents: Sequence[Document]) -> lance.LanceDataset:
+def append_crawl(store: Store, day: str, documents: Sequence[Document]) -> lance.LanceDataset:
     """Adds each document under its own URL, and some again under those of mirrors."""
-    existing = open_if_exists(location)
+    existing = store.open()
     first_id = 0 if existing is None else existing.count_rows()
     chance = random.Random(first_id)
     copies = [(f"{mirror}/{path}", text) for path, text in documents for mirror in _sites(chance)]
@@ -60,10 +59,10 @@ def append_crawl(location: Location, day: str, documents: Sequence[Document]) ->
     table = pa.Table.from_pylist(rows, _SCHEMA)
     return lance.write_dataset(
         table,
-        location.uri,
+        store.uri,
         mode="append" if first_id else "create",
         max_rows_per_file=500,
-        storage_options=location.storage_options,
+        storage_options=store.storage_options,
     )
 
 

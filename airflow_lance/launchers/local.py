@@ -1,55 +1,71 @@
-"""Submits a job without Airflow."""
+"""The command line's launcher: a spark-submit whose driver runs on this machine."""
 
 import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from airflow_lance.launchers.submission import find_spark_submit, killing_descendants, prepare
+from airflow_lance.launchers.submission import (
+    Submission,
+    find_spark_submit,
+    killing_descendants,
+    submission_of,
+)
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.spec.job import Credentials, Job
+from lance_late_fetch.spec.explanation import Explanation
+from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.query import Query
+from lance_late_fetch.spec.secrets import Credentials
 
 
 @dataclass(frozen=True)
-class SparkOptions:
+class LocalLauncher:
+    #: Gets each line of progress.
+    say: Callable[[str], None]
     master: str = "local[*]"
     conf: Sequence[str] = ()
     py_files: Sequence[str] = ()
-    #: Whether to show Spark's own output.
+    #: Whether to show Spark's own output too.
     verbose: bool = False
 
+    def launch(self, job: Job, credentials: Credentials) -> None:
+        self._submit({"jobs": [job.to_json()]}, credentials)
 
-def submit(job: Job, spark: SparkOptions, say: Callable[[str], None]) -> dict[str, Any]:
-    """Returns the receipt, or for a job without a target the explanation."""
-    if "spark.submit.deployMode=cluster" in spark.conf:
-        raise JobError(
-            "The command line runs the driver on this machine. For cluster mode, use the operator."
-        )
-    with prepare(job, Credentials()) as submission:
-        command = [find_spark_submit(), "--master", spark.master, "--name", "airflow-lance"]
-        command += [word for setting in spark.conf for word in ("--conf", setting)]
-        command += [
-            "--py-files",
-            ",".join([str(submission.archive), *spark.py_files]),
-            str(submission.application),
-        ]
-        with subprocess.Popen(
-            command,
-            env=submission.environment(spark.master, {}),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        ) as process:
-            try:
-                for line in submission.follow(process.stdout or (), lambda _, message: say(message)):
-                    if spark.verbose:
-                        say(line)
-            except BaseException:
-                with killing_descendants(process.pid):
-                    process.kill()
-                raise
-        answer = submission.reported.get("explanation" if job.target is None else "receipt")
-        if answer is None:
+    def explain(self, query: Query) -> Explanation:
+        submission = self._submit({"explain": query.to_json()}, Credentials())
+        if "explanation" not in submission.reported:
+            raise submission.failure(None)
+        return Explanation.from_json(submission.reported["explanation"])
+
+    def _submit(self, request: dict[str, Any], credentials: Credentials) -> Submission:
+        if "spark.submit.deployMode=cluster" in self.conf:
+            raise JobError(
+                "The command line runs the driver on this machine. For cluster mode, use the operator."
+            )
+        with submission_of(request, credentials) as submission:
+            command = [find_spark_submit(), "--master", self.master, "--name", "airflow-lance"]
+            command += [word for setting in self.conf for word in ("--conf", setting)]
+            command += [
+                "--py-files",
+                ",".join([str(submission.archive), *self.py_files]),
+                str(submission.application),
+            ]
+            with subprocess.Popen(
+                command,
+                env=submission.environment(self.master, {}),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+            ) as process:
+                try:
+                    for line in submission.follow(process.stdout or (), lambda _, message: self.say(message)):
+                        if self.verbose:
+                            self.say(line)
+                except BaseException:
+                    with killing_descendants(process.pid):
+                        process.kill()
+                    raise
+        if process.returncode:
             raise submission.failure(process.returncode)
-        return answer
+        return submission

@@ -1,9 +1,9 @@
 """One launch of the Spark app: the files and environment that it needs, and what it reports back."""
 
 import contextlib
+import json
 import logging
 import os
-import pickle
 import re
 import shutil
 import sys
@@ -16,12 +16,10 @@ from typing import Any
 
 import psutil
 
-from lance_late_fetch import driver_protocol as handover
-from lance_late_fetch import events
+from lance_late_fetch import driver_protocol
 from lance_late_fetch.archive import write_archive
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError
-from lance_late_fetch.spec.job import Credentials, Job
-from lance_late_fetch.spec.table import redact
+from lance_late_fetch.spec.secrets import Credentials, redact
 
 _NO_JAVA = re.compile(r"JAVA_HOME is not set|java: (No such file|command not found)|Unable to locate a Java")
 _TELLING_LINE = re.compile(r"Error|Exception|ERROR")
@@ -29,42 +27,49 @@ _LINES_KEPT = 200
 
 
 class Submission:
-    def __init__(self, job: Job, credentials: Credentials, folder: Path) -> None:
+    def __init__(self, request: dict[str, Any], credentials: Credentials, folder: Path) -> None:
         self._credentials, self._folder = credentials, folder
         #: The last of Spark's own lines.
         self.output: deque[str] = deque(maxlen=_LINES_KEPT)
         #: The last event of each kind from the driver.
-        self.reported: dict[events.Kind, dict[str, Any]] = {}
+        self.reported: dict[driver_protocol.EventKind, dict[str, Any]] = {}
         # Python puts the app's folder first on its path, where nothing may hide the archive.
         self.application = folder / "late_fetch_app.py"
         self.application.write_bytes(
             files("airflow_lance.spark_apps").joinpath(self.application.name).read_bytes()
         )
-        self.archive = write_archive(folder, {handover.JOB_FILE: pickle.dumps(job, protocol=4)})
+        encrypted, self._pad = driver_protocol.split_secrets(credentials)
+        self.archive = write_archive(
+            folder,
+            {
+                driver_protocol.REQUEST_FILE: json.dumps(request).encode(),
+                driver_protocol.SECRETS_FILE: encrypted,
+            },
+        )
 
     def environment(self, master: str, given: dict[str, str]) -> dict[str, str]:
-        """For a driver on this machine. It uses this Python, and so do the workers of a local Spark."""
+        """Returns the environment for a driver on this machine. It and any local workers use this Python."""
         known = {**os.environ, **given}
         python = known.get("PYSPARK_PYTHON", sys.executable)
         defaults = {"PYSPARK_DRIVER_PYTHON": python, "LANCE_LOG": "error"}
         if master.startswith("local"):
             defaults |= {"PYSPARK_PYTHON": python, "SPARK_LOCAL_IP": "127.0.0.1"}
-        return defaults | known | {handover.SECRETS_VARIABLE: handover.seal(self._credentials)}
+        return defaults | known | {driver_protocol.SECRETS_VARIABLE: self._pad}
 
     def properties_file(self, base: str | None) -> Path:
-        """For a driver on the cluster: the user's own properties, and the secrets."""
+        """Writes the properties for a driver on the cluster: the user's own, and the pad of the secrets."""
         path = self._folder / "spark.properties"
         path.touch(0o600)
-        secrets = f"\n\n{handover.SECRETS_PROPERTY} {handover.seal(self._credentials)}\n"
+        secrets = f"\n\n{driver_protocol.SECRETS_PROPERTY} {self._pad}\n"
         path.write_bytes((Path(base).read_bytes() if base else b"") + secrets.encode())
         return path
 
     def follow(self, lines: Iterable[str], log: Callable[[int, str], None]) -> Iterator[str]:
         """Takes the driver's events out of the output, and yields Spark's own lines without secrets."""
-        secrets = [*self._credentials.secrets, handover.seal(self._credentials)]
+        secrets = [*self._credentials.secrets, self._pad]
         for raw in lines:
             line = redact(raw.rstrip(), secrets)
-            if event := events.parse(raw):
+            if event := driver_protocol.parse_event(raw):
                 kind, data = event
                 self.reported[kind] = data
                 if kind == "log":
@@ -75,7 +80,7 @@ class Submission:
 
     def failure(self, exit_code: int | None) -> LateFetchError:
         if reported := self.reported.get("failure"):
-            return (TransientError if reported["retryable"] else JobError)(reported["message"])
+            return driver_protocol.error_from_json(reported)
         output = "\n".join(self.output)
         if _NO_JAVA.search(output) or "UnsupportedClassVersionError" in output:
             return JobError(
@@ -83,10 +88,6 @@ class Submission:
             )
         if "java.lang.OutOfMemoryError" in output:
             return TransientError("Spark's JVM ran out of memory. Raise driver_memory or executor_memory.")
-        if exit_code == 0:
-            return TransientError(
-                "spark-submit exited with code 0, but the target has no commit from this run."
-            )
         telling = [line for line in self.output if _TELLING_LINE.search(line)] or list(self.output)
         how = (
             f"was killed by signal {-exit_code}"
@@ -97,13 +98,13 @@ class Submission:
 
 
 @contextlib.contextmanager
-def prepare(job: Job, credentials: Credentials) -> Iterator[Submission]:
+def submission_of(request: dict[str, Any], credentials: Credentials) -> Iterator[Submission]:
     with tempfile.TemporaryDirectory(prefix="airflow-lance-") as folder:
-        yield Submission(job, credentials, Path(folder))
+        yield Submission(request, credentials, Path(folder))
 
 
 def find_spark_submit(name: str = "spark-submit") -> str:
-    """On PATH, or else beside this Python, whose environment need not be activated."""
+    """Looks on PATH, and then beside this Python, whose environment need not be activated."""
     found = shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
     if found is None:
         raise JobError(f"{name} is not on PATH. Install pyspark, or add Spark's bin folder to PATH.")

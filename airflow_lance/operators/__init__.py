@@ -5,9 +5,11 @@ from airflow_lance.operators.late_fetch import LanceLateFetchSparkOperator
 from airflow_lance.operators.maintenance import LanceMaintenanceOperator
 from airflow_lance.operators.snapshot import LanceSnapshotOperator
 from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.values import Exactly
 
 __all__ = [
     "Checks",
+    "Exactly",
     "LanceAddColumnsOperator",
     "LanceLateFetchSparkOperator",
     "LanceMaintenanceOperator",

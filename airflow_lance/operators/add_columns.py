@@ -6,11 +6,11 @@ from typing import Any
 from airflow.sdk import Context
 
 from airflow_lance import templated
-from airflow_lance.attempts import attempt_for
-from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.spark_job import LanceSparkJobOperator, pinned_uri
 from lance_late_fetch.spec.checks import Checks
-from lance_late_fetch.spec.job import Backfill, Job, backfill_query
+from lance_late_fetch.spec.job import Target
+from lance_late_fetch.spec.modes import AddColumns
+from lance_late_fetch.spec.query import names, rows_for_new_columns
 
 
 class LanceAddColumnsOperator(LanceSparkJobOperator):
@@ -48,14 +48,15 @@ class LanceAddColumnsOperator(LanceSparkJobOperator):
         self.transform = transform
         self.where = where
         self.parameters = parameters
-        self.read_columns = [read_columns] if isinstance(read_columns, str) else list(read_columns)
+        self.read_columns = list(names(read_columns))
         self.checks = checks
         self.declare_tables(kwargs, reads=[pinned_uri(source)], writes=[pinned_uri(source)])
 
     def execute(self, context: Context) -> dict[str, Any]:  # type: ignore[override]
         with templated.failing_at_once():
             pin = templated.pin(self.source, "the source")
-            query = backfill_query(pin, self.where, self.read_columns, self.transform, self.parameters or {})
-            target = Backfill(pin.uri, self.checks and self.checks.rendered())
-            job = Job(query, target, attempt_for(context, self.retries, query, target))
-            return self.publish_once(context, job, LanceHook(pin.conn_id).location(pin.uri)).to_json()
+            query = rows_for_new_columns(
+                pin, self.where, self.read_columns, self.transform, self.parameters or {}, self.trust_indexes
+            )
+            target = Target(pin.table, AddColumns(), self.checks and self.checks.rendered())
+            return self.publish_once(context, query, target)

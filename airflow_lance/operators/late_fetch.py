@@ -6,11 +6,12 @@ from typing import Any
 from airflow.sdk import Context
 
 from airflow_lance import templated
-from airflow_lance.attempts import attempt_for
-from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.spark_job import LanceSparkJobOperator, pinned_uri
 from lance_late_fetch.spec.checks import Checks
-from lance_late_fetch.spec.job import Job, Query, Target, partition_to_replace, series_named
+from lance_late_fetch.spec.job import Target
+from lance_late_fetch.spec.modes import parse_mode
+from lance_late_fetch.spec.query import Query, names
+from lance_late_fetch.spec.table import TableRef, clean_uri
 
 
 class LanceLateFetchSparkOperator(LanceSparkJobOperator):
@@ -28,7 +29,8 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
     :param parameters: Values for the query's `:name` markers. Spark binds them. (templated)
     :param target_uri: The table to write. It is created if missing. (templated)
     :param target_conn_id: Its connection. Local paths need none. (templated)
-    :param replace_partition: Replaces the target's rows that have these column values. (templated)
+    :param replace_partition: Replaces the target's rows that have these column values. Name an empty string
+        as `Exactly("")`, and null as `Exactly(None)`. (templated)
     :param overwrite: Replaces all the target's rows. (templated)
     :param incremental: Adds the result for the rows of a source that is pinned with `since`, unless the target
         has it already. Name one of this, `replace_partition` and `overwrite`. (templated)
@@ -92,7 +94,7 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
         self.series = series
         self.allow_empty = allow_empty
         self.merge_schema = merge_schema
-        self.require_late = [require_late] if isinstance(require_late, str) else list(require_late)
+        self.require_late = list(names(require_late))
         pinned = sources.values() if isinstance(sources, Mapping) else ()
         self.declare_tables(kwargs, reads=map(pinned_uri, pinned), writes=[target_uri])
 
@@ -105,19 +107,17 @@ class LanceLateFetchSparkOperator(LanceSparkJobOperator):
                 tuple(self.require_late),
                 self.job,
                 self.transform,
+                tuple(self.trust_indexes),
             )
-            location = LanceHook(self.target_conn_id).location(self.target_uri)
-            incremental = templated.flag(self.incremental, "incremental")
-            overwrite = templated.flag(self.overwrite, "overwrite")
-            partition = partition_to_replace(self.replace_partition, overwrite, incremental)
-            target = Target(
-                location.uri,
-                partition,
-                templated.flag(self.allow_empty, "allow_empty"),
-                templated.flag(self.merge_schema, "merge_schema"),
-                self.checks and self.checks.rendered(),
-                incremental,
-                series_named(None if templated.is_unset(self.series) else str(self.series), partition),
+            mode = parse_mode(
+                self.replace_partition,
+                templated.flag(self.overwrite, "overwrite"),
+                templated.flag(self.incremental, "incremental"),
+                None if templated.is_unset(self.series) else str(self.series),
+                allow_empty=templated.flag(self.allow_empty, "allow_empty"),
+                merge_schema=templated.flag(self.merge_schema, "merge_schema"),
             )
-            job = Job(query, target, attempt_for(context, self.retries, query, target))
-            return self.publish_once(context, job, location).to_json()
+            table = TableRef(clean_uri(self.target_uri), self.target_conn_id or None)
+            return self.publish_once(
+                context, query, Target(table, mode, self.checks and self.checks.rendered())
+            )

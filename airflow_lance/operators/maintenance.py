@@ -60,7 +60,7 @@ class LanceMaintenanceOperator(LanceOperator):
 
         with templated.failing_at_once():
             done = maintain(
-                LanceHook(self.lance_conn_id).location(self.uri),
+                LanceHook(self.lance_conn_id).store(self.uri),
                 compaction=(self.compaction_options or {})
                 if templated.flag(self.compact, "compact")
                 else None,

@@ -1,8 +1,9 @@
 """Pins a version of a table."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context, XComArg
 
@@ -11,8 +12,10 @@ from airflow_lance.hooks import LanceHook
 from airflow_lance.lineage import Lineage, described
 from airflow_lance.operators.base import LanceOperator
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.spec.pin import parse_version
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.spec.pin import Pin, parse_version
+
+if TYPE_CHECKING:
+    from lance_late_fetch.table.store import Store
 
 
 class LanceSnapshotOperator(LanceOperator):
@@ -64,7 +67,8 @@ class LanceSnapshotOperator(LanceOperator):
         self.declare_tables(kwargs, reads=[uri])
 
     def execute(self, context: Context) -> dict[str, Any]:
-        from lance_late_fetch.table import pins as tables
+        from lance_late_fetch.table.holds import hold_version
+        from lance_late_fetch.table.pins import pin_version
 
         with templated.failing_at_once():
             chosen = [
@@ -72,36 +76,36 @@ class LanceSnapshotOperator(LanceOperator):
             ]
             if len(chosen) > 1:
                 raise JobError(f"Give at most one of version, tag and asof, not {' and '.join(chosen)}.")
-            location = LanceHook(self.lance_conn_id).location(self.uri)
-            version = parse_version(self.version) if "version" in chosen else None
-            if self.from_event and not chosen:
-                version = self._announced_version(context, location)
-            pin = tables.pin_version(
-                location,
-                conn_id=self.lance_conn_id or None,
-                version=version,
+            store = LanceHook(self.lance_conn_id).store(self.uri)
+            announced = self._announced(context, store) if self.from_event and not chosen else None
+            pin = announced or pin_version(
+                store,
+                version=parse_version(self.version) if "version" in chosen else None,
                 tag=str(self.tag).strip() if "tag" in chosen else None,
                 asof=templated.moment(self.asof, "asof") if "asof" in chosen else None,
             )
             if self._since_is_a_task or not templated.is_unset(self.since):
                 pin = pin.starting(templated.since(self.since))
             self.log.info("Pinned version %s of %s", pin.version, pin.uri)
-            self.lineage = Lineage(inputs=described([(pin, location)]))
+            self.lineage = Lineage(inputs=described([(pin, store)]))
             if self.hold:
-                self.log.info("Held until %s", tables.hold_version(pin, location, self.hold).isoformat())
+                self.log.info("Held until %s", hold_version(pin, store, self.hold).isoformat())
         return pin.to_json()
 
-    def _announced_version(self, context: Context, location: Location) -> int | None:
-        from lance_late_fetch.table import pins as tables
+    def _announced(self, context: Context, store: "Store") -> Pin | None:
+        """Pins the newest version that the run's events name, among those that no restore has undone."""
+        from lance_late_fetch.changes.new_data import is_undone
+        from lance_late_fetch.table.pins import is_same_table, pin_version
 
-        announced = assets.announced_pins(context, location.uri)
+        announced = assets.announced_pins(context, store.uri)
         if not announced:
-            self.log.info("No asset event of this run names a version of %s.", location.uri)
+            self.log.info("No asset event of this run names a version of %s.", store.uri)
             return None
         for pin in announced:
-            if tables.is_same_table(pin, location):
-                return pin.version
+            if is_same_table(pin, store) and not is_undone(pin, store):
+                return replace(pin_version(store, version=pin.version), chosen=False)
         raise JobError(
-            f"Version {announced[0].version} of {location.uri}, which this run's event names, was cleaned away, or "
-            "the table was dropped and recreated. Trigger a new run, which pins the latest version."
+            f"Version {announced[0].version} of {store.uri}, which this run's event names, was cleaned away or "
+            "undone by a restore, or the table was dropped and recreated. Trigger a new run, which pins the "
+            "latest version."
         )

@@ -1,7 +1,8 @@
-"""Submitting the bundled app, at most once per run."""
+"""The base of the operators that publish through Spark."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
 from airflow.sdk import Context
@@ -9,27 +10,30 @@ from airflow.sdk.exceptions import AirflowException, AirflowSkipException
 from airflow.sdk.log import mask_secret, redact  # type: ignore[attr-defined]
 
 from airflow_lance import assets
+from airflow_lance.attempts import attempt_for
 from airflow_lance.hooks import LanceHook
-from airflow_lance.launchers.spark_hook import LateFetchSubmitHook, require_spark_connection
-from airflow_lance.launchers.submission import Submission, prepare
+from airflow_lance.launchers.airflow_hook import LateFetchSubmitHook, require_spark_connection
+from airflow_lance.launchers.submission import Submission, submission_of
 from airflow_lance.lineage import Described, Lineage, described
 from airflow_lance.operators.base import LanceOperator
 from airflow_lance.report.advice import advice
 from airflow_lance.report.contents import gather
 from airflow_lance.report.link import RunReportLink, keep
-from lance_late_fetch.driver_protocol import failure_path
+from lance_late_fetch.driver_protocol import error_from_json
 from lance_late_fetch.errors import LateFetchError, brief
-from lance_late_fetch.spec.job import Credentials, Job, Parquet, Value
+from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.pin import Pin
+from lance_late_fetch.spec.query import Parquet, Query, names
 from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.table import Location
-
-if TYPE_CHECKING:
-    from lance_late_fetch.commit.receipt_log import Ledger
+from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.spec.values import Value
 
 
 class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
-    """The base of the operators that publish through Spark."""
+    """Hands a job to the engine's runner, and is its launcher.
+
+    :param trust_indexes: The scalar indexes that scans may use, as `ds_idx` or `crawl.ds_idx`.
+    """
 
     template_fields = SparkSubmitOperator.template_fields
     operator_extra_links = (RunReportLink(),)
@@ -37,53 +41,50 @@ class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
     _submission: Submission
 
     def __init__(
-        self, *, name: str = "airflow-lance {{ ti.dag_id }}.{{ ti.task_id }}", **kwargs: Any
+        self,
+        *,
+        trust_indexes: Sequence[str] = (),
+        name: str = "airflow-lance {{ ti.dag_id }}.{{ ti.task_id }}",
+        **kwargs: Any,
     ) -> None:
         if kwargs.get("application"):
             raise ValueError("This operator submits its own app, so it takes no `application`.")
         super().__init__(name=name, **kwargs)
+        self.trust_indexes = list(names(trust_indexes))
 
-    def publish_once(self, context: Context, job: Job, target: Location) -> Receipt:
-        """The target alone tells whether a run has happened: exit codes and output can be lost."""
-        from lance_late_fetch.commit.receipt_log import Ledger
+    def publish_once(self, context: Context, query: Query, target: Target) -> dict[str, Any]:
+        """Runs the job unless it has published already, and returns its receipt."""
+        from lance_late_fetch import runner
 
-        _mask_as_quoted(job.query.parameters)
-        ledger = Ledger(target)
-        receipt = ledger.receipt_of(job.attempt.run_key)
-        sources = {name: LanceHook(pin.conn_id).location(pin.uri) for name, pin in job.query.pins.items()}
-        inputs = described((pin, sources[name]) for name, pin in job.query.pins.items())
-        inputs += [
-            Described(source.uri) for source in job.query.sources.values() if isinstance(source, Parquet)
-        ]
+        _mask_as_quoted(query.parameters)
+        job = Job(query, target, attempt_for(context, self.retries, query, target))
+        store = LanceHook(target.table.conn_id).store(target.table.uri)
+        sources = {name: LanceHook(pin.conn_id).store(pin.uri) for name, pin in query.pins.items()}
+        credentials = Credentials({name: source.options for name, source in sources.items()}, store.options)
+        inputs = described((pin, sources[name]) for name, pin in query.pins.items())
+        inputs += [Described(source.uri) for source in query.sources.values() if isinstance(source, Parquet)]
         self.lineage = Lineage(inputs)
-        if receipt is not None:
-            self.log.info(
-                "Try %s of this run has already published, so Spark is not started.", receipt.try_number
+        try:
+            receipt = runner.run(job, credentials, _InTask(self, context))
+        except LateFetchError as error:
+            self._keep_report(context, job, credentials, error)
+            raise
+        if receipt is None:
+            raise AirflowSkipException(
+                f"{', '.join(query.pins_with_since)} has no rows that {store.uri} lacks."
             )
-        else:
-            try:
-                require_spark_connection(self._conn_id)
-                job = _narrowed(job, sources, target)
-                credentials = Credentials(
-                    {name: found.options for name, found in sources.items()}, target.options
-                )
-                with prepare(job, credentials) as self._submission:
-                    receipt = self._submit(context, job, ledger)
-            except LateFetchError as error:
-                self._keep_report(context, job, target, error)
-                raise
         self.log.info("%s", receipt.summary())
         assets.announce(context, self.outlets, receipt)
-        published = Pin(target.uri, receipt.target_version or 0, commit_id=receipt.target_commit_id)
-        self.lineage = Lineage(inputs, described([(published, target)]))
-        self._keep_report(context, job, target, receipt)
-        return receipt
+        published = Pin(store.uri, receipt.target_version or 0, commit_id=receipt.target_commit_id)
+        self.lineage = Lineage(inputs, described([(published, store)]))
+        self._keep_report(context, job, credentials, receipt)
+        return receipt.to_json()
 
     def _keep_report(
-        self, context: Context, job: Job, target: Location, outcome: Receipt | LateFetchError
+        self, context: Context, job: Job, credentials: Credentials, outcome: Receipt | LateFetchError
     ) -> None:
         try:
-            report = gather(job, target, outcome)
+            report = gather(job, credentials, outcome)
             for line in advice(report):
                 self.log.warning("Advice: %s", line)
             keep(report, context["ti"])
@@ -91,41 +92,47 @@ class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
         except Exception as error:  # noqa: BLE001  Nothing about a report may change how the run ends.
             self.log.warning("This run has no report: %s", brief(error))
 
-    def _submit(self, context: Context, job: Job, ledger: "Ledger") -> Receipt:
-        run_key = job.attempt.run_key
+    def submit(self, context: Context, job: Job, credentials: Credentials) -> None:
+        """Starts the bundled app through SparkSubmitOperator, and waits for it."""
+        require_spark_connection(self._conn_id)
         # `durable` may reconnect to the job of an earlier try, but never to one from before a clear.
-        self.external_id_key = f"{SparkSubmitOperator.external_id_key}:{run_key}"
-        self._K8S_DRIVER_STATUS_KEY = f"{SparkSubmitOperator._K8S_DRIVER_STATUS_KEY}:{run_key}"
-        self.application, self._hook = str(self._submission.application), None
-        lost_track: Exception | None = None
-        try:
-            SparkSubmitOperator.execute(self, context)
-        except (AirflowException, RuntimeError) as error:
-            lost_track = error
-        except BaseException:  # a timeout, or a signal
-            self.on_kill()
-            if isinstance(self._hook, LateFetchSubmitHook):
-                self._hook.log_held_back_output()
-            raise
-        if receipt := ledger.receipt_of(run_key):
-            return receipt
+        self.external_id_key = f"{SparkSubmitOperator.external_id_key}:{job.attempt.run_key}"
+        self._K8S_DRIVER_STATUS_KEY = f"{SparkSubmitOperator._K8S_DRIVER_STATUS_KEY}:{job.attempt.run_key}"
+        with submission_of({"jobs": [job.to_json()]}, credentials) as self._submission:
+            self.application, self._hook = str(self._submission.application), None
+            try:
+                SparkSubmitOperator.execute(self, context)
+            except (AirflowException, RuntimeError) as error:
+                raise self._left_by_the_driver(job, credentials) or self._from_the_output(error) from None
+            except BaseException:  # a timeout, or a signal
+                self.on_kill()
+                if isinstance(self._hook, LateFetchSubmitHook):
+                    self._hook.log_held_back_output()
+                raise
+        if failure := self._left_by_the_driver(job, credentials):
+            raise failure
+        if store := context.get("task_state_store"):
+            # If the job has left no commit, a retry must submit anew, and not find this "successful" job again.
+            store.delete(self.external_id_key)
+            store.delete(self._K8S_DRIVER_STATUS_KEY)
+
+    def _left_by_the_driver(self, job: Job, credentials: Credentials) -> LateFetchError | None:
+        """Returns the error that a driver on the cluster has left in the target."""
+        from lance_late_fetch.table import layout
+        from lance_late_fetch.table.store import Store
+
+        if not (isinstance(self._hook, LateFetchSubmitHook) and self._hook.driver_is_remote):
+            return None
+        failure = Store(job.target.table, credentials.target).take_json(layout.failure(job.attempt.run_key))
+        return None if failure is None else error_from_json(failure)
+
+    def _from_the_output(self, error: Exception) -> Exception:
+        """Returns what a local driver's output says about its failure, or else Airflow's own error."""
         hook = self._hook
-        if not isinstance(hook, LateFetchSubmitHook):
-            raise lost_track or AssertionError("The job was never submitted")
-        if hook.driver_is_remote:
-            if failure := ledger.take(failure_path(run_key)):
-                self._submission.reported["failure"] = failure
-            elif lost_track:
-                raise lost_track
-            elif store := context.get("task_state_store"):
-                # Otherwise each retry would find this "successful" job again, and submit nothing.
-                store.delete(self.external_id_key)
-                store.delete(self._K8S_DRIVER_STATUS_KEY)
-        else:
-            hook.log_held_back_output()
-        if lost_track and hook.exit_code is None and not hook.driver_is_remote:
-            raise lost_track
-        raise self._submission.failure(hook.exit_code if lost_track else 0)
+        if not isinstance(hook, LateFetchSubmitHook) or hook.driver_is_remote:
+            return error
+        hook.log_held_back_output()
+        return error if hook.exit_code is None else self._submission.failure(hook.exit_code)
 
     def _get_hook(self) -> LateFetchSubmitHook:
         hook = LateFetchSubmitHook.extending(super()._get_hook(), self._submission)
@@ -138,8 +145,19 @@ class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
             super().on_kill()
 
 
+@dataclass(frozen=True)
+class _InTask:
+    """The launcher of one try of a task."""
+
+    operator: LanceSparkJobOperator
+    context: Context
+
+    def launch(self, job: Job, credentials: Credentials) -> None:
+        self.operator.submit(self.context, job, credentials)
+
+
 def pinned_uri(source: object) -> object:
-    """The URI that a source will have, as far as it is known while the DAG is parsed."""
+    """Returns the URI that a source will have, as far as it is known while the DAG is parsed."""
     if isinstance(source, Mapping):
         return source.get("uri")
     task = getattr(source, "operator", None)
@@ -147,22 +165,8 @@ def pinned_uri(source: object) -> object:
 
 
 def _mask_as_quoted(parameters: Mapping[str, Value]) -> None:
-    """A secret parameter shows again, quoted, in the plan's filters, in errors and in the report."""
+    """Masks a secret parameter also in the quoted forms in which filters, errors and the report show it."""
     for name, value in parameters.items():
         for text in value if isinstance(value, list) else [value]:
             if isinstance(text, str) and redact(text, name) != text:
                 mask_secret([text, text.replace("'", "''"), repr(text)[1:-1]])
-
-
-def _narrowed(job: Job, sources: Mapping[str, Location], target: Location) -> Job:
-    from lance_late_fetch.modes.increment import next_increment
-    from lance_late_fetch.table import pins as tables
-
-    for name, pin in job.query.pins.items():
-        tables.open_pinned(pin, sources[name])  # a vanished version needs no cluster to tell
-    if not job.is_incremental:
-        return job
-    (name,) = job.query.increments
-    if narrowed := next_increment(job, sources[name], target):
-        return narrowed
-    raise AirflowSkipException(f"{name} has no rows that {target.uri} lacks.")

@@ -7,12 +7,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from lance_late_fetch.driver_protocol import measurements_path
 from lance_late_fetch.errors import LateFetchError, TransientError
-from lance_late_fetch.spec.job import Job, Parquet
+from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.measurements import Measurements
 from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.spec.receipt_formats import upgrade_format_1
+from lance_late_fetch.spec.secrets import Credentials
 
 
 @dataclass(frozen=True)
@@ -33,17 +33,24 @@ class Report:
     measurements: Measurements | None
 
 
-def gather(job: Job, target: Location, outcome: Receipt | LateFetchError) -> Report:
-    from lance_late_fetch.commit.receipt_log import Ledger
+def stored_report(data: dict[str, Any]) -> Report:
+    """Reads a report from XCom, which may be one of an earlier release."""
+    if data["receipt"] and "operation" not in data["receipt"]:
+        data = data | {"receipt": upgrade_format_1(data["receipt"])}
+    return TypeAdapter(Report).validate_python(data)
+
+
+def gather(job: Job, credentials: Credentials, outcome: Receipt | LateFetchError) -> Report:
+    from lance_late_fetch.table import layout
+    from lance_late_fetch.table.store import Store
 
     query, attempt = job.query, job.attempt
     receipt = outcome if isinstance(outcome, Receipt) else None
     # After an error of the store, a retry may yet find this try's commit, and then needs its figures.
-    ledger, path = Ledger(target), measurements_path(receipt.attempt_id if receipt else attempt.id)
-    measured = ledger.get(path) if isinstance(outcome, TransientError) else ledger.take(path)
-    given = {
-        name: {"uri": s.uri} if isinstance(s, Parquet) else s.to_json() for name, s in query.sources.items()
-    }
+    target = Store(job.target.table, credentials.target)
+    path = layout.measurements(attempt.run_key, (receipt or attempt).try_number)
+    measured = target.read_json(path) if isinstance(outcome, TransientError) else target.take_json(path)
+    given = {name: source.to_json() for name, source in query.sources.items()}
     return Report(
         run=dict(attempt.run),
         try_number=receipt.try_number if receipt else attempt.try_number,

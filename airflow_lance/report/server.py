@@ -8,10 +8,9 @@ from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
 from fastapi import Depends, FastAPI, HTTPException
 from fastapi.responses import HTMLResponse
-from pydantic import TypeAdapter
 from sqlalchemy import select
 
-from airflow_lance.report.contents import Report
+from airflow_lance.report.contents import stored_report
 from airflow_lance.report.link import XCOM_KEY
 from airflow_lance.report.page import CONTENT_POLICY, render
 
@@ -25,9 +24,7 @@ def report(dag_id: str, run_id: str, task_id: str, map_index: int = -1) -> HTMLR
         stored = session.scalar(select(XComModel.value).filter_by(key=XCOM_KEY, **identity))
     if stored is None:
         raise HTTPException(404, "This task has no report. A new try, or a clear, removes the last one.")
-    page = render(
-        TypeAdapter(Report).validate_python(json.loads(stored) if isinstance(stored, str) else stored)
-    )
+    page = render(stored_report(json.loads(stored) if isinstance(stored, str) else stored))
     return HTMLResponse(
         page, headers={"Content-Security-Policy": CONTENT_POLICY, "Cache-Control": "no-store"}
     )

@@ -1,53 +1,41 @@
 """Late fetch for people's own PySpark apps and notebooks. `lance_late_fetch` exports these verbs."""
 
-import getpass
-import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 import pyarrow as pa
-from pyspark import SparkContext
 from pyspark.sql import DataFrame, SparkSession, functions
 from pyspark.sql.pandas.types import from_arrow_schema
 
-from lance_late_fetch.archive import write_archive
+from lance_late_fetch import runner
 from lance_late_fetch.arrow.types import spark_type
-from lance_late_fetch.catalyst import statement
 from lance_late_fetch.errors import JobError, choices
+from lance_late_fetch.reading.addresses import ADDRESS
 from lance_late_fetch.reading.assemble import Lookup, Output
-from lance_late_fetch.reading.fetch import ADDRESS
-from lance_late_fetch.reading.source import Source, Table
+from lance_late_fetch.reading.source import Source
+from lance_late_fetch.spark import run
 from lance_late_fetch.spark.failures import diagnosed
-from lance_late_fetch.spark.inputs import Inputs
+from lance_late_fetch.spark.opened_tables import opened_in
 from lance_late_fetch.spark.plan import Plan, plan_frame
-from lance_late_fetch.spark.replace import replace_rows
-from lance_late_fetch.spark.scans import runnable_stand_in
+from lance_late_fetch.spark.shipping import shipped
 from lance_late_fetch.spark.shuffle import in_ranges
 from lance_late_fetch.spark.sizing import cores
-from lance_late_fetch.spark.staging import Work
 from lance_late_fetch.spark.workers import FetchTask
+from lance_late_fetch.spec.attempt import Attempt
 from lance_late_fetch.spec.checks import Checks
-from lance_late_fetch.spec.job import Attempt, Target, digest, partition_to_replace
-from lance_late_fetch.spec.pin import parse_version
+from lance_late_fetch.spec.explanation import Explanation
+from lance_late_fetch.spec.job import Job, Target
+from lance_late_fetch.spec.modes import mode_to_json, parse_mode
+from lance_late_fetch.spec.pin import TARGET, parse_since, parse_version
+from lance_late_fetch.spec.query import Query, names
 from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.table import Location, clean_uri, secrets_in
+from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.spec.table import TableRef, clean_uri
 from lance_late_fetch.table.pins import pin_version
-from lance_late_fetch.user_code import checked_name
+from lance_late_fetch.table.store import Store
 
 _TASKS_PER_CORE = 2
-
-
-@dataclass
-class _Tables:
-    """What `read` has opened in one Spark context."""
-
-    stand_ins: dict[int, Source] = field(default_factory=dict)
-    folder: tempfile.TemporaryDirectory[str] = field(default_factory=tempfile.TemporaryDirectory)
-
-
-_OPENED: WeakKeyDictionary[SparkContext, _Tables] = WeakKeyDictionary()
 
 
 def read(
@@ -55,35 +43,56 @@ def read(
     uri: str | Path,
     *,
     version: int | str | None = None,
+    since: int | str | None = None,
     storage_options: Mapping[str, str] | None = None,
     with_address: bool = False,
 ) -> DataFrame:
-    """One version of a table, by default the latest. `with_address` adds `_rowaddr` and `_fragid`."""
-    location, stand_ins = Location(clean_uri(uri), dict(storage_options or {})), _tables(spark).stand_ins
-    pin = pin_version(location, version=None if version is None else parse_version(version))
-    name = Path(pin.uri).stem
-    while any(source.name == name for source in stand_ins.values()):
-        name = f"{name}_{len(stand_ins) + 1}"
-    source = Source(name, Table(pin, location))
-    rdd_id, frame = runnable_stand_in(spark, source, with_address)
-    stand_ins[rdd_id] = source
+    """Returns one version of a table, by default the latest.
+
+    `since` keeps only the rows that were added after a version. With `since="target"`, they are those that the
+    target of an incremental `publish` lacks. `with_address` adds the columns `_rowaddr` and `_fragid`.
+    """
+    store = Store.at(clean_uri(uri), storage_options)
+    pin = pin_version(store, version=None if version is None else parse_version(version))
+    frame = opened_in(spark).add(
+        spark, pin if since is None else pin.starting(parse_since(since)), store, with_address
+    )
     return frame.withColumn("_fragid", functions.shiftright(ADDRESS, 32)) if with_address else frame
 
 
-def fetch(frame: DataFrame, *, table: DataFrame | None = None, columns: Sequence[str] = ()) -> DataFrame:
-    """The same rows, planned so that heavy columns are fetched last, and then handed to Spark.
-
-    With `table`, which came from `read`, `frame` is any DataFrame with that version's `_rowaddr`, and gains
-    `columns` (by default, those that it lacks).
-    """
-    spark = frame.sparkSession
+def explain(
+    frame: DataFrame, *, require_late: Sequence[str] = (), trust_indexes: Sequence[str] = ()
+) -> Explanation:
+    """Says which columns would be late, and which filters would reach Lance. It runs and writes nothing."""
     with diagnosed():
-        sources = _sources_of(frame)
-        plan = plan_frame(frame, sources)
+        inputs = opened_in(frame.sparkSession).inputs(frame, names(require_late))
+        return plan_frame(frame, inputs.stand_ins, names(require_late), names(trust_indexes)).explanation
+
+
+def fetch(
+    frame: DataFrame,
+    *,
+    table: DataFrame | None = None,
+    columns: Sequence[str] = (),
+    trust_indexes: Sequence[str] = (),
+) -> DataFrame:
+    """Returns the same rows, planned so that heavy columns are fetched last and only then handed to Spark.
+
+    With `table`, which came from `read`, `frame` is any DataFrame with that version's `_rowaddr`. It gains
+    `columns`, by default all that it lacks.
+    """
+    spark, opened = frame.sparkSession, opened_in(frame.sparkSession)
+    with diagnosed():
+        inputs = opened.inputs(frame)
+        plan = plan_frame(frame, inputs.stand_ins, trust_indexes=names(trust_indexes))
+    if any(source.table.pin.since == TARGET for source in inputs.sources):
+        raise JobError(
+            f'Only an incremental publish knows the rows of since="{TARGET}". To fetch, give a version.'
+        )
     outputs, keys = list(plan.outputs), list(plan.fetched_widths)
+    looked_up = [] if table is None else opened.inputs(table).sources
     if table is not None:
-        added = _lookups(plan, _sources_of(table), columns)
-        sources |= _sources_of(table)
+        added = _lookups(plan, looked_up, columns)
         outputs, keys = [*outputs, *added], [*(o.lookups[0].address for o in added[:1]), *keys]
     light = plan.light
     if keys and not plan.is_ordered:
@@ -92,9 +101,12 @@ def fetch(frame: DataFrame, *, table: DataFrame | None = None, columns: Sequence
         if spark_type(output.field.type) is None:
             raise JobError(f"Spark has no type for column {output.field.name!r}. Drop it, or use `publish`.")
     schema = pa.schema([(output.field.name, spark_type(output.field.type)) for output in outputs])
-    task = FetchTask(tuple(outputs), schema, _secrets(sources))
-    return light.mapInArrow(
-        lambda batches: task(batches), from_arrow_schema(schema, prefer_timestamp_ntz=True)
+    sources = [*inputs.sources, *looked_up]
+    task = shipped(
+        FetchTask(tuple(outputs), schema), [s for source in sources for s in source.table.store.secrets]
+    )
+    return opened.add_fetched(
+        light.mapInArrow(task, from_arrow_schema(schema, prefer_timestamp_ntz=True)), sources
     )
 
 
@@ -104,59 +116,62 @@ def publish(
     *,
     replace_partition: Mapping[str, object] | None = None,
     overwrite: bool = False,
+    incremental: bool = False,
+    series: str | None = None,
     allow_empty: bool = False,
     merge_schema: bool = False,
     transform: str | None = None,
     checks: Checks | None = None,
+    require_late: Sequence[str] = (),
+    trust_indexes: Sequence[str] = (),
+    run_key: str | None = None,
     storage_options: Mapping[str, str] | None = None,
-) -> Receipt:
-    """Writes the rows with late fetch, in one commit. The options are those of the operator."""
-    location, sources = Location(clean_uri(uri), dict(storage_options or {})), _sources_of(frame)
-    checks = checks and checks.rendered()
-    target = Target(
-        location.uri, partition_to_replace(replace_partition, overwrite), allow_empty, merge_schema, checks
-    )
-    work = Work(
-        Inputs(frame, sources, {source.name: source.table.pin.to_json() for source in sources.values()}, {}),
-        location,
-        Attempt(run={"user": getpass.getuser()}),
-        digest(frame.semanticHash(), transform, target),
-        (*_secrets(sources), *secrets_in(location.options)),
-        transform=transform and checked_name(transform, "transform"),
-        checks=checks,
+) -> Receipt | None:
+    """Writes the rows with late fetch, in one commit. The options are those of the operator.
+
+    Calls with the same `run_key` are tries of one run: once one has published, the others return its receipt.
+    Returns None if an incremental run finds no new rows.
+    """
+    mode = parse_mode(
+        replace_partition, overwrite, incremental, series, allow_empty=allow_empty, merge_schema=merge_schema
     )
     with diagnosed():
-        return replace_rows(work, target)
-
-
-def _tables(spark: SparkSession) -> _Tables:
-    context = spark.sparkContext
-    if context not in _OPENED:
-        _OPENED[context] = _Tables()
-        if not str(context.master).startswith("local") and Path(__file__).exists():  # not itself an archive
-            context.addPyFile(str(write_archive(Path(_OPENED[context].folder.name), {})))
-    return _OPENED[context]
-
-
-def _sources_of(frame: DataFrame) -> dict[int, Source]:
-    known = _tables(frame.sparkSession).stand_ins
-    return {rdd_id: known[rdd_id] for rdd_id in statement.rdd_ids(frame) if rdd_id in known}
-
-
-def _secrets(sources: Mapping[int, Source]) -> tuple[str, ...]:
-    return tuple(
-        secret for source in sources.values() for secret in secrets_in(source.table.location.options)
+        opened = opened_in(frame.sparkSession)
+        tables = {source.name: source.table for source in opened.inputs(frame).sources}
+        query = Query(
+            {name: table.pin for name, table in tables.items()},
+            frame=opened.describe(frame),
+            require_late=names(require_late),
+            transform=transform,
+            trust_indexes=names(trust_indexes),
+        )
+    target = Target(TableRef(clean_uri(uri)), mode, checks and checks.rendered())
+    credentials = Credentials(
+        {name: t.store.options for name, t in tables.items()}, dict(storage_options or {})
     )
+    job = Job(query, target, Attempt.by_user(run_key, mode_to_json(mode)))
+    return runner.run(job, credentials, _OnFrame(frame))
 
 
-def _lookups(plan: Plan, sources: Mapping[int, Source], columns: Sequence[str]) -> list[Output]:
+@dataclass(frozen=True)
+class _OnFrame:
+    """The launcher for a DataFrame that its caller has built."""
+
+    frame: DataFrame
+
+    def launch(self, job: Job, credentials: Credentials) -> None:
+        opened = opened_in(self.frame.sparkSession)
+        run.publish(job, credentials, lambda: opened.inputs_for(self.frame, job.query))
+
+
+def _lookups(plan: Plan, sources: Sequence[Source], columns: Sequence[str]) -> list[Output]:
     present = {output.field.name: output for output in plan.outputs}
     address = present[ADDRESS].carried if ADDRESS in present else None
     if address is None or len(sources) != 1:
         raise JobError(
             f"To fetch by address, the DataFrame needs a {ADDRESS} column, and `table` one Lance table."
         )
-    (source,) = sources.values()
+    (source,) = sources
     wanted = (
         [columns] if isinstance(columns, str) else columns or [n for n in source.columns if n not in present]
     )

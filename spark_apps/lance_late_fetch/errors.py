@@ -1,4 +1,4 @@
-"""The two kinds of failure: one that a retry cannot mend, and one that it may."""
+"""The engine's errors. A retry cannot mend a JobError, and may mend a TransientError."""
 
 import re
 from collections.abc import Iterable
@@ -22,17 +22,33 @@ class JobError(LateFetchError):
     retryable = False
 
 
+class Superseded(JobError):
+    """Another run has published these rows, and this run must not replace them."""
+
+
+class RowsChanged(JobError):
+    """The run read its own target, and those rows have changed since."""
+
+
 class TransientError(LateFetchError):
     """The store, the cluster or another writer got in the way."""
 
 
+class StoreError(TransientError):
+    """A request to the store failed. It may have taken effect all the same."""
+
+
+class Conflict(StoreError):
+    """Lance refused a commit because another writer committed first."""
+
+
 def brief(error: BaseException) -> str:
-    """A library's message without the Rust source locations that Lance appends."""
+    """Returns a library's message without the Rust source locations that Lance appends."""
     return _RUST_LOCATION.sub("", str(error)).strip() or type(error).__name__
 
 
 def choices(wanted: str, known: Iterable[str]) -> str:
-    """A sentence that offers what exists in place of a name that does not."""
+    """Returns a sentence that suggests existing names in place of one that does not exist."""
     names = list(known)
     close = get_close_matches(wanted, names, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"There are: {', '.join(names[:30]) or 'none'}."

@@ -9,10 +9,12 @@ import pytest
 
 from lance_late_fetch import Checks
 from lance_late_fetch.errors import JobError, TransientError
-from lance_late_fetch.spark.run import run
-from lance_late_fetch.spec.job import Attempt, Backfill, Credentials, backfill_query
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.spec.attempt import Attempt
+from lance_late_fetch.spec.job import Job, Target
+from lance_late_fetch.spec.modes import AddColumns
+from lance_late_fetch.spec.query import rows_for_new_columns
 from lance_late_fetch.table.pins import pin_version
+from lance_late_fetch.table.store import Store
 
 COUNT = 40
 
@@ -32,9 +34,9 @@ def table(engine, request):
 
 
 def backfill(engine, table, ds, transform="size", attempt=None, checks=None):
-    pin = pin_version(Location(table.uri), version=table.version)
-    query = backfill_query(pin, "ds = :ds", (), f"tests.steps:{transform}", {"ds": ds})
-    return run(engine.spark, query, Backfill(table.uri, checks), attempt or Attempt(), Credentials())
+    pin = pin_version(Store.at(table.uri), version=table.version)
+    query = rows_for_new_columns(pin, "ds = :ds", (), f"tests.steps:{transform}", {"ds": ds})
+    return engine.publish(Job(query, Target(pin.table, AddColumns(), checks), attempt or Attempt()))
 
 
 def signs(table):

@@ -9,14 +9,19 @@ import lance
 import pyarrow as pa
 import pytest
 
-from lance_late_fetch.commit.receipt_log import Ledger
+from lance_late_fetch import runner
+from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import JobError, TransientError
 from lance_late_fetch.maintenance import maintain
-from lance_late_fetch.modes.increment import next_increment
-from lance_late_fetch.spark.run import run
-from lance_late_fetch.spec.job import Attempt, Backfill, Credentials, Job, Query, Target
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.spark.run import InSession, explain
+from lance_late_fetch.spec.attempt import Attempt
+from lance_late_fetch.spec.job import Job, Target
+from lance_late_fetch.spec.modes import AddColumns, AddIncrement, Overwrite, ReplacePartition
+from lance_late_fetch.spec.query import Query
+from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.spec.table import TableRef
 from lance_late_fetch.table.pins import pin_version
+from lance_late_fetch.table.store import Store
 from tests.support.engine import crawl
 
 
@@ -43,13 +48,12 @@ class Pipeline:
         attempt = Attempt(**attempt)
         run = {"dag_id": "dag", "task_id": task, "run_id": run_id or attempt.id} if task else {"user": "cli"}
         attempt = replace(attempt, run=run)
-        job = Job(
-            Query({"t": pin}, sql), Target(self.target.uri, {}, incremental=True, series=series), attempt
-        )
-        return next_increment(job, self.source, self.target)
+        job = Job(Query({"t": pin}, sql), Target(self.target.table, AddIncrement(series)), attempt)
+        return runner.prepare(job, Credentials(target=self.target.options), ReceiptLog(self.target))
 
     def execute(self, job):
-        return run(self.spark, job.query, job.target, job.attempt, Credentials(target=self.target.options))
+        InSession(self.spark).launch(job, Credentials(target=self.target.options))
+        return ReceiptLog(self.target).receipt_of(job.attempt.run_key)
 
     def run(self, **options):
         job = self.plan(**options)
@@ -57,7 +61,10 @@ class Pipeline:
 
     def rebuild(self, sql="SELECT * FROM t", **options):
         query = Query({"t": pin_version(self.source)}, sql)
-        return self.execute(Job(query, Target(self.target.uri, {}, **options)))
+        job = Job(query, Target(self.target.table, Overwrite(**options)))
+        return self.execute(
+            runner.prepare(job, Credentials(target=self.target.options), ReceiptLog(self.target))
+        )
 
     @property
     def head(self):
@@ -74,11 +81,11 @@ def erase_history(location):
 
 @pytest.fixture
 def pipeline(engine, tmp_path):
-    return Pipeline(engine.spark, Location(str(tmp_path / "source")), Location(engine.target))
+    return Pipeline(engine.spark, Store.at(str(tmp_path / "source")), Store.at(engine.target))
 
 
 def test_increments_add_up_across_compactions(engine, tmp_path, store):
-    pipeline = Pipeline(engine.spark, Location(str(tmp_path / "source")), store)
+    pipeline = Pipeline(engine.spark, Store.at(str(tmp_path / "source")), store)
     assert pipeline.run().rows == 4
     assert pipeline.run() is None
     pipeline.append()
@@ -119,11 +126,11 @@ def test_query_sees_no_old_row_of_a_compacted_fragment(pipeline, sql, ids):
 def test_crash_between_commit_and_receipt(pipeline, monkeypatch, traces):
     pipeline.run()
     pipeline.append()
-    store = Ledger.store
+    store = ReceiptLog.store_entry
     with monkeypatch.context() as patch:
         patch.setattr(
-            Ledger,
-            "store",
+            ReceiptLog,
+            "store_entry",
             lambda self, e: pytest.fail("killed") if e.receipt.target_version else store(self, e),
         )
         with pytest.raises(pytest.fail.Exception):
@@ -271,7 +278,7 @@ def test_second_job_needs_its_own_series(pipeline):
 
 def test_source_may_move_but_not_be_recreated(pipeline, tmp_path):
     pipeline.run()
-    pipeline.source = Location(str(shutil.move(pipeline.source.uri, tmp_path / "moved")))
+    pipeline.source = Store.at(str(shutil.move(pipeline.source.uri, tmp_path / "moved")))
     pipeline.append()
     assert pipeline.run().rows == 4
     shutil.rmtree(pipeline.source.uri)
@@ -283,7 +290,7 @@ def test_source_may_move_but_not_be_recreated(pipeline, tmp_path):
 
 
 def test_increments_of_increments(pipeline, tmp_path):
-    second = Pipeline(pipeline.spark, Location(str(tmp_path / "unused")), Location(str(tmp_path / "second")))
+    second = Pipeline(pipeline.spark, Store.at(str(tmp_path / "unused")), Store.at(str(tmp_path / "second")))
     second.source = pipeline.target
     for _ in range(2):
         pipeline.run()
@@ -301,24 +308,27 @@ def test_backfill_of_only_the_added_rows(pipeline):
         "SELECT * FROM source",
         transform="tests.steps:size",
     )
-    pipeline.execute(Job(query, Backfill(pipeline.source.uri)))
+    runner.run(
+        Job(query, Target(pipeline.source.table, AddColumns())), Credentials(), InSession(pipeline.spark)
+    )
     filled = lance.dataset(pipeline.source.uri).to_table(["id"], "size IS NOT NULL")
     assert filled["id"].to_pylist() == [4, 5, 6, 7]
 
 
 @pytest.mark.parametrize(
-    ("since", "target", "message"),
+    ("since", "mode", "message"),
     [
-        (0, Target("out", {}), "must not replace others"),
-        (1, Target("out", {"ds": "a"}), "must not replace others"),
-        (None, Target("out", {}, incremental=True), "exactly one source pinned with since"),
-        ("target", Backfill("out"), "Only an incremental run"),
+        (0, Overwrite(), "must not replace others"),
+        (1, ReplacePartition({"ds": "a"}), "must not replace others"),
+        (None, AddIncrement(), "exactly one source pinned with since"),
+        ("target", AddColumns(), "Only an incremental run"),
         ("target", None, "Only an incremental run"),
     ],
 )
-def test_increment_never_replaces_other_rows(pipeline, since, target, message):
+def test_increment_never_replaces_other_rows(pipeline, since, mode, message):
+    query = Query({"t": replace(pin_version(pipeline.source), since=since)}, "SELECT 1")
     with pytest.raises(JobError, match=message):
-        Job(Query({"t": replace(pin_version(pipeline.source), since=since)}, "SELECT 1"), target)
+        Job(query, Target(TableRef("out"), mode)) if mode else explain(pipeline.spark, query, Credentials())
 
 
 def test_table_is_no_increment_of_itself(pipeline):

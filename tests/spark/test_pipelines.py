@@ -11,7 +11,10 @@ import pytest
 import lance_late_fetch
 from lance_late_fetch import Checks
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.spec.job import Attempt, Parquet
+from lance_late_fetch.spark.inputs import open_inputs
+from lance_late_fetch.spec.attempt import Attempt
+from lance_late_fetch.spec.query import Parquet, Query
+from lance_late_fetch.spec.secrets import Credentials
 from tests.support.engine import page, read, rows
 from tests.support.manual import examples
 
@@ -212,7 +215,7 @@ def test_parquet_batches_suit_the_row_width(engine, given, expected):
     pq.write_table(pa.table({"v": [os.urandom(100_000) for _ in range(20)]}), path)
     if given:
         engine.spark.conf.set(setting, given)
-    engine.explain("SELECT * FROM wide", wide=Parquet(str(path)))
+    open_inputs(engine.spark, Query({"wide": Parquet(str(path))}, "SELECT * FROM wide"), Credentials(), {})
     assert engine.spark.conf.get(setting) == expected
 
 

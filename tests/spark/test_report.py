@@ -15,10 +15,12 @@ from airflow_lance.report.contents import gather
 from airflow_lance.report.page import render
 from lance_late_fetch.errors import LateFetchError
 from lance_late_fetch.spark import progress
-from lance_late_fetch.spark.run import run
 from lance_late_fetch.spec.checks import Checks
-from lance_late_fetch.spec.job import Credentials, Job, Parquet, Query, Target
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.spec.job import Job, Target
+from lance_late_fetch.spec.modes import Overwrite
+from lance_late_fetch.spec.query import Parquet, Query
+from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.spec.table import TableRef
 from tests.support.engine import crawl, pins, read
 
 
@@ -27,13 +29,13 @@ def reported(engine):
     def report(sql, checks=None, parameters=None, transform=None, **sources):
         job = Job(
             Query(pins(sources), sql, parameters or {}, transform=transform),
-            Target(engine.target, {}, checks=checks),
+            Target(TableRef(engine.target), Overwrite(), checks),
         )
         try:
-            outcome = run(engine.spark, job.query, job.target, job.attempt, Credentials(), for_report=True)
+            outcome = engine.publish(job, for_report=True)
         except LateFetchError as error:
             outcome = error
-        return gather(job, Location(engine.target), outcome)
+        return gather(job, Credentials(), outcome)
 
     return report
 

@@ -6,8 +6,8 @@ import pytest
 
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.source import Source, Table
-from lance_late_fetch.spec.table import Location
 from lance_late_fetch.table.pins import pin_version
+from lance_late_fetch.table.store import Store
 from tests.support.engine import page, read, rows
 
 SHUFFLE_ALL = "SELECT * FROM t DISTRIBUTE BY id"
@@ -103,7 +103,7 @@ def test_heavy_columns_are_found(tmp_path):
         "short_list": [[1, 2]] * count,
         "long_list": [list(range(n, n + 200)) for n in range(count)],
     }
-    location = Location(lance.write_dataset(pa.table(data), tmp_path / "t", max_rows_per_file=500).uri)
+    location = Store.at(lance.write_dataset(pa.table(data), tmp_path / "t", max_rows_per_file=500).uri)
     columns = Source("t", Table(pin_version(location), location)).columns
     assert [name for name in data if not columns[name].is_heavy] == ["short", "short_list"]
 

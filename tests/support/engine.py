@@ -8,10 +8,15 @@ import pyarrow.parquet as pq
 import pyspark
 import pytest
 
-from lance_late_fetch.spark.run import explain, run
-from lance_late_fetch.spec.job import Attempt, Credentials, Query, Target
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch import runner
+from lance_late_fetch.spark.run import InSession, explain
+from lance_late_fetch.spec.attempt import Attempt
+from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.query import Query
+from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.table.pins import pin_version
+from lance_late_fetch.table.store import Store
+from tests.support import runs
 
 #: SQL that only newer Spark has, with the release that the tests need for it.
 NEWER_SQL = {
@@ -34,7 +39,7 @@ def supported(sql):
 
 def pins(sources):
     return {
-        name: pin_version(Location(table.uri), version=table.version)
+        name: pin_version(Store.at(table.uri), version=table.version)
         if hasattr(table, "checkout_version")
         else table
         for name, table in sources.items()
@@ -49,9 +54,11 @@ class Engine:
     def table(self, data, **options):
         return lance.write_dataset(data, self.folder / f"{uuid.uuid4().hex}.lance", **options)
 
-    def explain(self, sql, parameters=None, require_late=(), **sources):
+    def explain(self, sql, parameters=None, require_late=(), trust_indexes=(), **sources):
         return explain(
-            self.spark, Query(pins(sources), supported(sql), parameters or {}, require_late), Credentials()
+            self.spark,
+            Query(pins(sources), supported(sql), parameters or {}, require_late, trust_indexes=trust_indexes),
+            Credentials(),
         )
 
     def run(
@@ -65,11 +72,22 @@ class Engine:
         job=None,
         transform=None,
         attempt=None,
+        trust_indexes=(),
         **options,
     ):
-        query = Query(pins(sources), supported(sql), parameters or {}, job=job, transform=transform)
-        target = Target(target or self.target, partition or {}, **options)
-        return run(self.spark, query, target, attempt or Attempt(), Credentials())
+        query = Query(
+            pins(sources),
+            supported(sql),
+            parameters or {},
+            job=job,
+            transform=transform,
+            trust_indexes=trust_indexes,
+        )
+        target = runs.target(Store.at(target or self.target), partition, **options)
+        return self.publish(Job(query, target, attempt or Attempt()))
+
+    def publish(self, job, credentials=None, **launcher):
+        return runner.run(job, credentials or Credentials(), InSession(self.spark, **launcher))
 
     def result(self, sql, parameters=None, **sources):
         """The query's result, from a new target. Its receipt and dataset are kept for a closer look."""

@@ -7,16 +7,14 @@ import random
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from datetime import UTC, datetime, timedelta
 
 import click
 
-from lance_late_fetch.commit.receipt_log import Ledger
+from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.modes.replace import publish
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.table.store import Store
 from tests.support import s3
-from tests.support.runs import ROWS, data, head, published, staged, writers
+from tests.support.runs import ROWS, data, head, publish, published, staged, writers
 
 PROCESSES = 4
 _barrier = None
@@ -39,10 +37,9 @@ def _together():
 
 def run(location, number, partition, early=False, **options):
     """Runs start in the order of their numbers. Returns whether this one was superseded."""
-    started = (datetime(2030, 1, 1, tzinfo=UTC) + timedelta(seconds=number)).isoformat()
     if early:
         _together()
-    publication = staged(location, f"w{number}", partition, started_at=started, **options)
+    publication = staged(location, f"w{number}", partition, sequence=100 + number, **options)
     if not early:
         _together()
     try:
@@ -86,7 +83,7 @@ def same_partition_of_a_new_table(pool, at):
 
 def different_partitions_of_a_new_table(pool, at):
     assert not any(_all(pool, [(run, (at, n, {"ds": str(n)}), {"early": n % 2}) for n in range(PROCESSES)]))
-    assert len(Ledger(at).files.list("data")) == 2 * PROCESSES, "a run wrote its rows twice"
+    assert len(at.files.list("data")) == 2 * PROCESSES, "a run wrote its rows twice"
     return {(str(n), f"w{n}"): ROWS for n in range(PROCESSES)}
 
 
@@ -104,7 +101,7 @@ def tries_of_one_run(pool, at):
         _all(pool, [(run, (at, n, {"ds": "a"}), {**keys, "try_number": n}) for n in range(PROCESSES)])
     )
     assert head(at).version == 2
-    return {("a", Ledger(at).receipt_of("run").run["user"]): ROWS}
+    return {("a", ReceiptLog(at).receipt_of("run").run["user"]): ROWS}
 
 
 def days_that_add_one_column(pool, at):
@@ -154,9 +151,9 @@ def main(rounds):
     _, endpoint = s3.start_moto()
     with process_pool() as pool, tempfile.TemporaryDirectory() as folder:
         for number in range(rounds):
-            location = Location(f"{folder}/{number}")
+            location = Store.at(f"{folder}/{number}")
             if number % 4 == 3:
-                location = Location(f"{s3.new_bucket(endpoint)}/t", s3.storage_options(endpoint))
+                location = Store.at(f"{s3.new_bucket(endpoint)}/t", s3.storage_options(endpoint))
             play(RACES[number % len(RACES)], pool, location)
     click.echo(f"{rounds} rounds, {rounds // 4} of them on S3: no row doubled or lost.")
 

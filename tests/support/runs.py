@@ -1,18 +1,17 @@
-"""Runs without Spark: the same staging and commit code, on rows that tell which run wrote them."""
+"""Runs without Spark, on rows that tell which run wrote them."""
 
-import uuid
 from collections import Counter
-from datetime import UTC, datetime
 
 import lance
 import pyarrow as pa
 
-from lance_late_fetch.modes.replace import Publication, publish
-from lance_late_fetch.reading.assemble import Assembler, Output
-from lance_late_fetch.spec.job import Target
-from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.writing.destination import prepare_destination
-from lance_late_fetch.writing.fragments import stage
+from lance_late_fetch.commit.order import leaving_no_trace_if_refused, take_place
+from lance_late_fetch.spec.attempt import Attempt
+from lance_late_fetch.spec.job import Job, Target
+from lance_late_fetch.spec.modes import Overwrite, ReplacePartition
+from lance_late_fetch.spec.query import Query
+from lance_late_fetch.spec.secrets import Credentials
+from tests.support.without_spark import StagedRun
 
 ROWS = 6
 
@@ -24,34 +23,50 @@ def data(writer, rows=ROWS, **columns):
     )
 
 
-def staged(
-    location, writer, partition, *, rows=ROWS, own_pins=(), columns=None, target_options=None, **receipt
-):
-    """A run up to its commit, as two tasks. It counts as started now, unless `started_at` is given."""
-    table = data(writer, rows, **partition, **(columns or {}))
-    target = Target(location.uri, partition, **(target_options or {}))
-    destination = prepare_destination(list(table.schema), target, location)
-    outputs = [Output(field, field.name) for field in table.schema]
-    parts = [stage(part.to_batches(), Assembler(outputs), destination) for part in (table[:2], table[2:])]
-    defaults = {
-        **{key: uuid.uuid4().hex for key in ("run_key", "task_key", "attempt_id")},
-        "started_at": datetime.now(UTC).isoformat(),
-        "try_number": 1,
-    }
-    draft = Receipt(
-        location.uri, destination.partition.text, rows, {}, "hash", {"user": writer}, **defaults | receipt
+def target(store, partition, checks=None, **options):
+    """A partition to replace. An empty one is an overwrite."""
+    return Target(
+        store.table, ReplacePartition(partition, **options) if partition else Overwrite(**options), checks
     )
-    return Publication(destination, parts, draft, target.allow_empty, own_pins)
 
 
-def published(location, writer, partition, **options):
-    return publish(staged(location, writer, partition, **options))
+def staged(
+    store,
+    writer,
+    partition,
+    *,
+    rows=ROWS,
+    own_pins=(),
+    reads=(),
+    columns=None,
+    target_options=None,
+    **attempt,
+):
+    """A run up to its commit. It takes its place in the order now, unless it is given a `sequence`."""
+    table, attempt = (
+        data(writer, rows, **partition, **(columns or {})),
+        Attempt(run={"user": writer}, **attempt),
+    )
+    query = Query({f"own{n}": pin for n, pin in enumerate(own_pins)}, frame="rows")
+    credentials = Credentials(dict.fromkeys(query.sources, store.options), store.options)
+    with leaving_no_trace_if_refused(store, attempt):
+        placed = attempt if attempt.sequence else take_place(store, attempt)
+        job = Job(query, target(store, partition, **(target_options or {})), placed)
+        return StagedRun(job, credentials, query=lambda _: table, reads=reads)
 
 
-def head(location, version=None):
-    return lance.dataset(location.uri, version=version, storage_options=location.storage_options)
+def publish(run):
+    return run.commit()
 
 
-def writers(location, version=None):
+def published(store, writer, partition, **options):
+    return publish(staged(store, writer, partition, **options))
+
+
+def head(store, version=None):
+    return lance.dataset(store.uri, version=version, storage_options=store.storage_options)
+
+
+def writers(store, version=None):
     """(ds, writer) → rows, after reading every column."""
-    return dict(Counter((row["ds"], row["writer"]) for row in head(location, version).to_table().to_pylist()))
+    return dict(Counter((row["ds"], row["writer"]) for row in head(store, version).to_table().to_pylist()))

@@ -7,13 +7,12 @@ import lance
 import numpy as np
 import pyarrow as pa
 import pytest
-from lance.file import LanceFileSession
 
 from benchmarks.memory import MEMORY, QUERIES, worker_peak, write_mixed
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.fetch import BATCH_BYTES, ColumnReader, fetch_batches
 from lance_late_fetch.reading.row_sizes import stored_sizes
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.table.store import Store
 
 LIMIT = 1_500_000_000
 
@@ -67,7 +66,7 @@ def test_batch_holds_at_most_one_value_that_is_larger_than_a_batch(scratch, vers
     fill = np.random.default_rng(0).bytes if content == "random" else bytes
     values = [b"0123456789", None] * 2000 + [fill(BATCH_BYTES + n) for n in range(4)] + [b"x"] * 2000
     table = lance.write_dataset(pa.table({"v": values}), scratch / "t", data_storage_version=version)
-    reader = ColumnReader(table, Location(table.uri), "v")
+    reader = ColumnReader(table, Store.at(table.uri), "v")
     batches = [taken[0]["v"] for _, taken in fetch_batches([(reader, np.arange(len(values)))])]
     assert [value for batch in batches for value in batch.to_pylist()] == values
     assert max(batch.nbytes for batch in batches) < 2 * BATCH_BYTES
@@ -77,7 +76,5 @@ def test_batch_holds_at_most_one_value_that_is_larger_than_a_batch(scratch, vers
 def test_page_index_gives_each_rows_size(scratch):
     values = [np.random.default_rng(size).bytes(size) for size in (300, 70_000, 5_000, 0, 900_000)]
     table = lance.write_dataset(pa.table({"id": range(5), "v": values}), scratch / "t")
-    sizes = stored_sizes(
-        Location(table.uri), LanceFileSession(table.uri), table.get_fragment(0).metadata, {1}
-    )
+    sizes = stored_sizes(Store.at(table.uri), table.get_fragment(0).metadata, {1})
     assert sizes.tolist() == pytest.approx([len(value) for value in values], abs=100)

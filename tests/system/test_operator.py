@@ -19,7 +19,7 @@ from airflow_lance.operators import (
     LanceLateFetchSparkOperator,
     LanceSnapshotOperator,
 )
-from lance_late_fetch import driver_protocol as handover
+from lance_late_fetch import driver_protocol
 from lance_late_fetch.errors import TransientError
 from tests.support import s3
 from tests.support.engine import crawl
@@ -180,7 +180,7 @@ assert not any('dummy' in word for word in arguments) and {variable!r} not in os
 print('Submitted application_1_1')
 real = os.path.join(os.path.dirname(sys.executable), 'spark-submit')
 sys.exit(subprocess.run([real, *arguments], capture_output=True).returncode)
-""".format(variable=handover.SECRETS_VARIABLE)  # noqa: UP032
+""".format(variable=driver_protocol.SECRETS_VARIABLE)  # noqa: UP032
 
 
 def test_cluster_deploy_mode_reports_through_the_target(
@@ -206,7 +206,7 @@ def test_cluster_deploy_mode_reports_through_the_target(
     assert ("nope" in reports[0].error, reports[1].measurements.written_rows) == (True, 10)
     events = "".join(path.read_text() for path in Path(tmp_path).glob("eventlog*/events*"))
     assert '"spark.ui.enabled":"false"' in events, "the site's spark-defaults.conf was lost"
-    assert handover.SECRETS_PROPERTY not in events
+    assert driver_protocol.SECRETS_PROPERTY not in events
 
 
 def test_durable_reconnects_on_a_retry_but_not_after_a_clear(job, spark_submit, monkeypatch, tmp_path):
@@ -246,7 +246,7 @@ def test_each_table_has_its_own_connection_and_templates_hold_no_secret(monkeypa
     assert used == {("reader", True), ("writer", False)}
     rendered = repr([getattr(task, name) for name in task.template_fields])
     assert "dummy" not in rendered
-    assert handover.SECRETS_VARIABLE not in rendered
+    assert driver_protocol.SECRETS_VARIABLE not in rendered
 
 
 def test_tables_are_declared_as_assets_unless_the_dag_lists_its_own():

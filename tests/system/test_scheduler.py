@@ -1,5 +1,6 @@
 """Under a real scheduler, against S3, and on a cluster whose workers do not have this package."""
 
+import base64
 import json
 import re
 import subprocess
@@ -11,10 +12,8 @@ from urllib.parse import quote
 import lance
 import pytest
 
-from lance_late_fetch import driver_protocol as handover
-from lance_late_fetch.commit.receipt_log import Ledger
-from lance_late_fetch.spec.job import Credentials
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.commit.receipt_log import ReceiptLog
+from lance_late_fetch.table.store import Store
 from tests.support import s3
 from tests.support.engine import crawl
 from tests.support.services import command_lines, get_json, wait_for
@@ -32,7 +31,7 @@ def best_rows(table, key):
 
 def test_backfill_beside_a_busy_source_with_two_tries_killed(airflow, watched, tmp_path):
     source = crawl(tmp_path / "crawl", DAYS, 700, max_rows_per_file=100)
-    target = Location(f"{s3.new_bucket(watched.upstream)}/best", s3.storage_options(watched.upstream))
+    target = Store.at(f"{s3.new_bucket(watched.upstream)}/best", s3.storage_options(watched.upstream))
     in_write, after_commit, killed = DAYS[2], DAYS[4], set()
 
     def kill(day):
@@ -87,7 +86,7 @@ def test_backfill_beside_a_busy_source_with_two_tries_killed(airflow, watched, t
         )
         assert result.to_table(filter=f"ds = '{day}'").sort_by("id").to_pylist() == expected
     assert len(set(versions.values())) > 1
-    assert result.version == 7 == len(list(Ledger(target).published()))
+    assert result.version == 7 == len(list(ReceiptLog(target).published()))
     assert [day for day in DAYS if airflow.tries("backfilled", runs[day], "best") == 2] == [
         in_write,
         after_commit,
@@ -237,7 +236,7 @@ def test_example_dag_on_the_cluster_survives_a_lost_executor_and_leaks_no_secret
     places |= {str(path): path.read_text() for path in cluster.folder.glob("*.log")}
     for path in ("", "/xcomEntries/return_value"):
         places[f"API {path}"] = str(airflow.api(f"dags/{dag}/dagRuns/{run}/taskInstances/dedupe{path}"))
-    places["receipts"] = str(list(Ledger(Location("s3://lake/best.lance", options)).published()))
+    places["receipts"] = str(list(ReceiptLog(Store.at("s3://lake/best.lance", options)).published()))
     for expected in (
         "Injected",
         "SparkListenerTaskEnd",
@@ -248,7 +247,7 @@ def test_example_dag_on_the_cluster_survives_a_lost_executor_and_leaks_no_secret
         assert any(expected in text for text in places.values()), (
             f"{expected} is in none of the places searched"
         )
-    sealed = handover.seal(Credentials({"crawl": {"aws_access_key_id": "dummy-key-id"}}))[:40]
+    sealed = base64.urlsafe_b64encode(b'{"sources": {"crawl": {"aws_').decode()[:36]
     secrets = re.compile(
         "|".join(map(re.escape, ["dummy/secret", quote("dummy/secret", ""), s3.SESSION_TOKEN, sealed]))
     )

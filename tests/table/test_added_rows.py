@@ -11,11 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lance_late_fetch.changes.added_rows import added_rows, live_rows, within
+from lance_late_fetch.changes.added_rows import added_rows
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.maintenance import maintain
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.reading.addresses import live_rows, within
 from lance_late_fetch.table.pins import pin_version
+from lance_late_fetch.table.store import Store
 from tests.support.runs import data, published
 
 stable_or_not = pytest.mark.parametrize("stable", [False, True], ids=["addresses", "stable ids"])
@@ -32,7 +33,7 @@ def table(path, stable=False, **options):
 
 
 def added(dataset, since, column="id"):
-    location = Location(dataset.uri)
+    location = Store.at(dataset.uri)
     dataset, bounds = lance.dataset(dataset.uri), added_rows(pin_version(location).starting(since), location)
     rows = dataset.to_table([column], with_row_address=True)
     found = rows.filter(within(bounds, np.asarray(rows["_rowaddr"]).astype(np.int64)))[column].to_pylist()
@@ -104,8 +105,8 @@ def test_overwrite_of_an_empty_table_is_new(tmp_path):
 
 @stable_or_not
 def test_published_partition_is_new_until_it_is_replaced(tmp_path, stable):
-    location = Location(str(tmp_path))
-    published(Location(str(tmp_path / "shape")), "first", {"ds": "a"})
+    location = Store.at(str(tmp_path))
+    published(Store.at(str(tmp_path / "shape")), "first", {"ds": "a"})
     dataset = lance.write_dataset(
         lance.dataset(tmp_path / "shape").to_table(), tmp_path, enable_stable_row_ids=stable
     )
@@ -143,10 +144,17 @@ def test_cleaned_history(tmp_path, stable):
     assert [added(dataset, since) for since in (1, 3)] == [[10, 11, 12], [12]]
     dataset.optimize.compact_files()
     dataset.cleanup_old_versions(timedelta(0), error_if_tagged_old_versions=False)
+    assert added(dataset, 1) == [
+        10,
+        11,
+        12,
+    ]  # the compaction's transaction still names the fragments before it
+    dataset.update_metadata({"a": "b"})
+    dataset.cleanup_old_versions(timedelta(0), error_if_tagged_old_versions=False)
     if stable:
         assert added(dataset, 1) == [10, 11, 12]
     else:
-        with pytest.raises(JobError, match="versions between 1 and 6 were cleaned away"):
+        with pytest.raises(JobError, match="versions between 1 and 7 were cleaned away"):
             added(dataset, 1)
 
 
@@ -154,18 +162,18 @@ def test_maintenance_of_an_idle_table_hides_no_later_row(tmp_path):
     dataset = table(tmp_path, max_rows_per_file=4)
     for n in (1, 2):
         lance.dataset(tmp_path).delete(f"id % 4 = {n}")
-        maintain(Location(dataset.uri), compaction={}, update_indexes=True, keep_versions_for=timedelta(0))
+        maintain(Store.at(dataset.uri), compaction={}, update_indexes=True, keep_versions_for=timedelta(0))
     (dataset := lance.dataset(tmp_path)).insert(numbered(10))
     assert len(dataset.versions()) == 2
     assert added(dataset, 1) == [10]
     dataset.insert(numbered(11))
-    maintain(Location(dataset.uri), compaction={}, update_indexes=True, keep_versions_for=timedelta(0))
+    maintain(Store.at(dataset.uri), compaction={}, update_indexes=True, keep_versions_for=timedelta(0))
     with pytest.raises(JobError, match="cleaned away"):
         added(dataset, 1)
 
 
 def test_since_of_a_table_that_was_recreated(tmp_path):
-    earlier = pin_version(Location(table(tmp_path / "t").uri))
+    earlier = pin_version(Store.at(table(tmp_path / "t").uri))
     shutil.rmtree(Path(earlier.uri))
     (dataset := table(tmp_path / "t")).insert(numbered(10))
     with pytest.raises(JobError, match="recreated"):
@@ -174,7 +182,7 @@ def test_since_of_a_table_that_was_recreated(tmp_path):
 
 @pytest.mark.parametrize("what", ["overwrite", "replacement", "restore", "overwrite, cleaned by the owner"])
 def test_cleanup_turns_no_refusal_into_rows(tmp_path, what):
-    location = Location(str(tmp_path))
+    location = Store.at(str(tmp_path))
     dataset = lance.write_dataset(
         pa.concat_tables([data("old", ds=ds) for ds in "ab"]), tmp_path, enable_stable_row_ids=True
     )

@@ -10,13 +10,16 @@ import lance
 import pyarrow as pa
 import pytest
 
-from lance_late_fetch.commit.receipt_log import Entry, Ledger
+from lance_late_fetch.commit.order import take_place
+from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import JobError, TransientError
-from lance_late_fetch.modes.replace import publish
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.spec.attempt import Attempt
+from lance_late_fetch.spec.receipt_formats import Entry
+from lance_late_fetch.spec.scope import PartitionScope
 from lance_late_fetch.table.pins import pin_version
+from lance_late_fetch.table.store import Store
 from tests.support import s3
-from tests.support.runs import ROWS, data, head, published, staged, writers
+from tests.support.runs import ROWS, data, head, publish, published, staged, writers
 
 A, B = {"ds": "a"}, {"ds": "b"}
 
@@ -119,11 +122,12 @@ def test_two_runs_create_the_table_with_different_columns(store):
 )
 @pytest.mark.parametrize("zombie_is", ["slow to start", "slow to commit", "stalled in its commit"])
 def test_zombie_never_replaces_a_later_try(tmp_path, before_commit, zombies, laters, zombie_is):
-    store, started = Location(str(tmp_path / "t")), datetime.now(UTC).isoformat()
-    published(store, "old", B, started_at="2020-01-01T00:00:00+00:00")
+    store = Store.at(str(tmp_path / "t"))
+    published(store, "old", B)
+    take_place(store, Attempt(run_key="zombie"))
     if zombie_is == "slow to start":
         published(store, "later", laters)
-    zombie = staged(store, "zombie", zombies, started_at=started)
+    zombie = staged(store, "zombie", zombies, run_key="zombie")
     if zombie_is == "slow to commit":
         published(store, "later", laters)
     if zombie_is == "stalled in its commit":
@@ -145,26 +149,26 @@ def test_zombie_stays_out_after_compaction_and_cleanup(store, before_commit):
 
 def test_tries_of_one_task_are_ordered_by_number_whatever_the_clocks_say(store):
     zombie = staged(store, "zombie", A, task_key="task", try_number=1)
-    published(store, "later", A, task_key="task", try_number=2, started_at="2020-01-01T00:00:00+00:00")
+    published(store, "later", A, task_key="task", try_number=2, started_at=datetime(2020, 1, 1, tzinfo=UTC))
     with pytest.raises(JobError, match="Superseded"):
         publish(zombie)
-    published(store, "third", A, task_key="task", try_number=3, started_at="2019-01-01T00:00:00+00:00")
+    published(store, "third", A, task_key="task", try_number=3, started_at=datetime(2019, 1, 1, tzinfo=UTC))
     assert writers(store) == {("a", "third"): ROWS}
 
 
 def test_later_try_that_never_commits_blocks_nothing(store):
     published(store, "old", B)
     earlier, later = staged(store, "earlier", A), staged(store, "later", A)
-    Ledger(store).store(Entry(later.receipt, 1, later.files[0]))
+    ReceiptLog(store).store_entry(Entry(later.receipt, later.change.scope, 1, later.files[0]))
     publish(earlier)
-    assert [receipt.run["user"] for receipt in Ledger(store).published()] == ["old", "earlier"]
+    assert [receipt.run["user"] for receipt in ReceiptLog(store).published()] == ["old", "earlier"]
 
 
 def test_only_one_try_of_a_run_commits(store):
     first, retry = (
         staged(store, f"try {n}", A, run_key="run", task_key="task", try_number=n) for n in (1, 2)
     )
-    assert publish(first) == publish(retry) == Ledger(store).receipt_of("run")
+    assert publish(first) == publish(retry) == ReceiptLog(store).receipt_of("run")
     assert (head(store).version, writers(store)) == (1, {("a", "try 1"): ROWS})
 
 
@@ -173,13 +177,13 @@ def test_commit_is_found_when_its_receipt_was_not_completed(store, afterwards):
     published(store, "old", A)
     run = staged(store, "new", A, run_key="run")
     publish(run)
-    Ledger(store).store(Entry(run.receipt, 1, run.files[0]))
+    ReceiptLog(store).store_entry(Entry(run.receipt, run.change.scope, 1, run.files[0]))
     published(store, "old", B)
     if "compaction" in afterwards:
         head(store).optimize.compact_files()
     if "cleanup" in afterwards:
         clean(store)
-    found = Ledger(store).receipt_of("run")
+    found = ReceiptLog(store).receipt_of("run")
     assert (found and found.target_version) == {"nothing": 2, "cleanup": 3}.get(afterwards)
     published(store, "retry", A, run_key="run", try_number=2)
     assert writers(store) == {("a", "new" if found else "retry"): ROWS, ("b", "old"): ROWS}
@@ -224,7 +228,7 @@ def test_s3_refuses_a_write(proxied, proxy, status, where):
     proxy.rule = lambda r: setattr(
         r, "refuse", status if r.method == "PUT" and where in r.path and "probe" not in r.path else None
     )
-    with pytest.raises(TransientError, match=str(status)) as failure:
+    with pytest.raises(JobError if status == 403 else TransientError, match=str(status)) as failure:
         published(proxied, "new", A, run_key="run")
     assert s3.SESSION_TOKEN not in str(failure.value)
     proxy.rule = None
@@ -239,14 +243,14 @@ def test_s3_outage_never_looks_like_a_missing_table_or_receipt(proxied, proxy):
     with pytest.raises(TransientError, match="503"):
         staged(proxied, "new", A)
     with pytest.raises(TransientError, match="503"):
-        Ledger(proxied).receipt_of("run")
+        ReceiptLog(proxied).receipt_of("run")
 
 
 def test_store_without_conditional_writes_is_refused(proxied, proxy):
     proxy.rule = lambda request: request.headers.pop("if-none-match", None)
     with pytest.raises(JobError, match=r"does not honour conditional writes .* s3\+ddb://"):
         published(proxied, "new", A)
-    assert Ledger(proxied).files.list() == []
+    assert proxied.files.list() == []
 
 
 @pytest.mark.parametrize("per_listing", [1, 1000], ids=["listed", "asked for"])
@@ -254,7 +258,7 @@ def test_staged_file_that_is_gone_stops_the_commit(store, monkeypatch, per_listi
     monkeypatch.setattr("lance_late_fetch.commit.loop._FILES_PER_LISTING", per_listing)
     published(store, "old", A)
     run = staged(store, "new", A)
-    Ledger(store).files.delete_file(f"data/{run.files[1]}")
+    store.files.delete_file(f"data/{run.files[1]}")
     with pytest.raises(TransientError, match="1 staged files.*must see the same storage"):
         publish(run)
     assert writers(store) == {("a", "old"): ROWS}
@@ -263,7 +267,7 @@ def test_staged_file_that_is_gone_stops_the_commit(store, monkeypatch, per_listi
 def test_rows_written_must_equal_rows_produced(store):
     run = staged(store, "new", A)
     with pytest.raises(TransientError, match="produced 6 rows but 2 were written"):
-        publish(dataclasses.replace(run, staged=run.staged[:1]))
+        dataclasses.replace(run.change, staged=run.change.staged[:1])
 
 
 @pytest.mark.parametrize("change", ["cast", "dropped and added again", "swapped", "made required"])
@@ -320,31 +324,32 @@ def test_target_that_is_a_source_must_not_have_changed(mixed, before_commit, cha
 
 
 def test_receipts_stay_out_of_the_manifest_and_survive_cleanup(tmp_path):
-    store = Location(str(tmp_path / "t"))
+    store = Store.at(str(tmp_path / "t"))
     published(store, "old", A)
     first = published(store, "old", A)
     size = head(store).get_version()["manifest_size"]
+    log = ReceiptLog(store)
     for day in range(3650):
         started = datetime(2010, 1, 1, tzinfo=UTC) + timedelta(days=day)
         old = dataclasses.replace(
-            first, run_key=f"r{day}", task_key=f"t{day}", started_at=started.isoformat()
+            first, attempt_id=f"a{day}", run_key=f"r{day}", task_key=f"t{day}", started_at=started.isoformat()
         )
-        Ledger(store).store(Entry(old, 0, None))
+        log.store_entry(Entry(old, PartitionScope(A)))
     published(store, "new", A)
     time.sleep(0.01)
     head(store).cleanup_old_versions(older_than=timedelta(0), delete_unverified=True)
     assert head(store).get_version()["manifest_size"] < size + 500
-    assert len(list(Ledger(store).published())) == 3653
+    assert len(list(ReceiptLog(store).published())) == 3653
 
 
 def test_receipt_of_format_1_is_read(tmp_path):
-    store = Location(str(tmp_path / "t"))
+    store = Store.at(str(tmp_path / "t"))
     lance.write_dataset(data("old"), store.uri)
-    stored = json.loads(Path(__file__).with_name("receipt_format_1.json").read_text())
-    Ledger(store).put(
+    stored = json.loads(Path(__file__).with_name("fixtures").joinpath("receipt_format_1.json").read_text())
+    store.write_json(
         "_airflow_lance/receipts/20260103T000000000000-task-run-attempt.json", stored | {"later": 1}
     )
-    receipt = Ledger(store).receipt_of("run")
+    (receipt,) = ReceiptLog(store).published()
     assert (
         receipt.to_json().items()
         >= {k: v for k, v in stored.items() if k not in ("format", "after_version", "witness")}.items()

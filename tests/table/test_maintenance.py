@@ -12,12 +12,11 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_lance.operators import LanceMaintenanceOperator
 from lance_late_fetch import maintenance
-from lance_late_fetch.commit.receipt_log import Ledger
-from lance_late_fetch.modes.replace import publish
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.table import pins as tables
+from lance_late_fetch.commit.receipt_log import ReceiptLog
+from lance_late_fetch.table import holds
+from lance_late_fetch.table.store import Store
 from tests.support.engine import crawl, read
-from tests.support.runs import head, published, staged, writers
+from tests.support.runs import head, publish, published, staged, writers
 from tests.support.tasks import connect, pin
 
 
@@ -37,7 +36,7 @@ def days_later(monkeypatch):
             def now(cls, tz=None):
                 return datetime.now(tz) + timedelta(days=days)
 
-        for module in (maintenance, tables):
+        for module in (maintenance, holds):
             monkeypatch.setattr(module, "datetime", Later)
 
     return set_ahead
@@ -86,7 +85,7 @@ def test_old_version_that_was_the_latest_until_just_now_stays(tmp_path):
 
 
 def test_files_of_failed_tries_go_after_a_week(tmp_path):
-    location = Location(str(tmp_path))
+    location = Store.at(str(tmp_path))
     published(location, "first", {"ds": "a"})
     kept = set(tmp_path.rglob("*.*"))
     staged(location, "failed", {"ds": "a"})
@@ -96,10 +95,10 @@ def test_files_of_failed_tries_go_after_a_week(tmp_path):
         "probe-1/_versions/1.manifest",
         "failures/x.json",
     ):
-        Ledger(location).put(f"_airflow_lance/{name}", {})
+        location.write_json(f"_airflow_lance/{name}", {})
     for path in tmp_path.rglob("*"):
         os.utime(path, (time.time() - 8 * 86400,) * 2)
-    Ledger(location).put("_airflow_lance/scratch/long/data/y.lance", {})
+    location.write_json("_airflow_lance/scratch/long/data/y.lance", {})
     running = staged(location, "running", {"ds": "b"})
     assert maintained(tmp_path, compact="False", keep_versions_for=timedelta(0))["leftovers_removed"] == 3
     left = {path.name for path in set(tmp_path.rglob("*.*")) - kept}
@@ -111,10 +110,12 @@ def test_files_of_failed_tries_go_after_a_week(tmp_path):
 def test_receipts_are_settled_before_their_traces_are_erased(
     tmp_path, monkeypatch, before_commit, days_later
 ):
-    location, store = Location(str(tmp_path)), Ledger.store
+    location, store = Store.at(str(tmp_path)), ReceiptLog.store_entry
     published(location, "first", {"ds": "a"})
     with monkeypatch.context() as patch:
-        patch.setattr(Ledger, "store", lambda self, entry: entry.receipt.target_version or store(self, entry))
+        patch.setattr(
+            ReceiptLog, "store_entry", lambda self, entry: entry.receipt.target_version or store(self, entry)
+        )
         receipt = published(location, "died after", {"ds": "b"})
     before_commit(lambda: pytest.fail("killed"))
     with pytest.raises(pytest.fail.Exception):
@@ -122,8 +123,8 @@ def test_receipts_are_settled_before_their_traces_are_erased(
     days_later(15)
     maintained(tmp_path)
     assert len(versions(tmp_path)) == 1
-    assert Ledger(location).receipt_of(receipt.run_key).target_version == 2
-    assert [entry.receipt.run["user"] for entry in Ledger(location).entries()] == ["first", "died after"]
+    assert ReceiptLog(location).receipt_of(receipt.run_key).target_version == 2
+    assert [entry.receipt.run["user"] for entry in ReceiptLog(location).entries()] == ["first", "died after"]
 
 
 @pytest.mark.parametrize("encoding", ["legacy", "new"])

@@ -8,9 +8,9 @@ import signal
 import lance
 import pytest
 
-from lance_late_fetch.commit.receipt_log import Ledger
+from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import TransientError
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing import fragments as write
 from tests.support import races
 from tests.support.runs import ROWS, head, published, writers
@@ -27,14 +27,14 @@ def pool():
 @pytest.mark.parametrize("race", races.RACES)
 def test_race(pool, store, race):
     for number in range(2):
-        races.play(race, pool, Location(f"{store.uri}{number}", store.options))
+        races.play(race, pool, Store.at(f"{store.uri}{number}", store.options))
 
 
 STEPS = {
     "while staging": (write, "write_fragments", 1),
-    "after storing the receipt": (Ledger, "store", 1),
+    "after storing the receipt": (ReceiptLog, "store_entry", 1),
     "after the commit": (lance.LanceDataset, "commit", 1),
-    "after completing the receipt": (Ledger, "store", 2),
+    "after completing the receipt": (ReceiptLog, "store_entry", 2),
 }
 
 
@@ -67,7 +67,7 @@ def test_kill_at_each_step(store, step):
     assert in_a_process(die, store, step) == -signal.SIGKILL
     committed = step in ("after the commit", "after completing the receipt")
     assert writers(store) == {("a", "killed" if committed else "old"): ROWS}
-    assert (Ledger(store).receipt_of("run") is not None) == committed
+    assert (ReceiptLog(store).receipt_of("run") is not None) == committed
     assert published(store, "retry", A, run_key="run", try_number=2).target_version == 2
     assert (head(store).version, writers(store)) == (2, {("a", "killed" if committed else "retry"): ROWS})
 
@@ -88,7 +88,7 @@ def fill_disk(location, when):
 
 @pytest.mark.parametrize("when", ["staging", "committing"])
 def test_full_disk(tmp_path, when):
-    store = Location(str(tmp_path / "t"))
+    store = Store.at(str(tmp_path / "t"))
     published(store, "old", A)
     assert in_a_process(fill_disk, store, when) == 0
     assert writers(store) == {("a", "old"): ROWS}

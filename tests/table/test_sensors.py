@@ -161,7 +161,7 @@ def test_deferred_sensor_outlasts_a_missing_table_and_an_outage(proxy, proxied, 
     lance.write_dataset(
         pa.table({"day": [date(2026, 1, 3)]}), proxied.uri, storage_options=proxied.storage_options
     )
-    refusals = iter([403] * 8)
+    refusals = iter([503] * 8)
     proxy.rule = lambda request: setattr(request, "refuse", next(refusals, None))
     assert sensor.execute_complete(context(), first_event(trigger)) == pin(proxied.uri, lance_conn_id=conn_id)
     assert next(refusals, None) is None

@@ -181,5 +181,5 @@ def test_version_from_the_runs_events(tmp_path):
     assert [task().execute(events), task().execute({}), task(version=3).execute(events)] == [
         pins[1],
         pins[3],
-        pins[2],
+        pins[2] | {"chosen": True},
     ]

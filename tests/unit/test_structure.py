@@ -1,4 +1,4 @@
-"""Imports point one way."""
+"""Each part of the code imports only what is listed here, so imports point one way."""
 
 import ast
 import subprocess
@@ -7,51 +7,102 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-ENGINE = ROOT / "spark_apps" / "lance_late_fetch"
-SPARK = ("pyspark", "py4j", "lance_late_fetch.spark", "lance_late_fetch.catalyst")
-AIRFLOW = ("airflow", "airflow_lance", "click", "psutil", "pydantic")
+from tests.support.manual import ROOT
+
+ENGINE, PROVIDER = ROOT / "spark_apps" / "lance_late_fetch", ROOT / "airflow_lance"
+PLAIN = "errors spec __version__"
+DATA = f"{PLAIN} lance numpy pyarrow"
+
+#: A folder or file of the engine → the parts of the engine and the libraries that it may import.
+IN_THE_ENGINE = {
+    "__init__": "spec api",
+    "errors": "",
+    "archive": "",
+    "user_code": "errors",
+    "supported": "errors lance",
+    "spec": f"{PLAIN} user_code",
+    "driver_protocol": PLAIN,
+    "arrow": "errors numpy pyarrow",
+    "table": DATA,
+    "reading": f"{DATA} arrow table",
+    "changes": f"{DATA} table reading",
+    "writing": f"{DATA} user_code arrow table reading",
+    "commit": f"{DATA} table changes",
+    "modes": f"{DATA} arrow table reading changes writing commit",
+    "maintenance": f"{DATA} table reading commit",
+    "runner": f"{PLAIN} table commit modes",
+    "catalyst": f"{PLAIN} pyarrow pyspark py4j arrow reading",
+    "spark": f"{PLAIN} pyarrow pyspark py4j archive user_code supported driver_protocol arrow table reading changes writing commit modes catalyst",
+    "api": f"{PLAIN} pyarrow pyspark arrow table reading runner spark",
+}
+#: The same for the provider. Its own parts start with a dot.
+IN_THE_PROVIDER = {
+    "__init__": "",
+    "provider_info": "",
+    "store_options": PLAIN,
+    "templated": f"{PLAIN} airflow jinja2 pydantic",
+    "attempts": f"{PLAIN} airflow",
+    "lineage": f"{PLAIN} table airflow openlineage",
+    "hooks": f"{PLAIN} table airflow lance .store_options",
+    "triggers": f"{PLAIN} changes airflow asgiref .hooks",
+    "assets": f"{PLAIN} airflow .triggers",
+    "launchers": f"{PLAIN} archive driver_protocol airflow psutil",
+    "report": f"{PLAIN} table airflow fastapi jinja2 pydantic sqlalchemy .attempts",
+    "operators": f"{PLAIN} driver_protocol table changes maintenance runner airflow .assets .attempts .hooks .launchers .lineage .report .templated",
+    "sensors": f"{PLAIN} airflow .operators .templated .triggers",
+    "cli": f"{PLAIN} table commit runner click lance pyarrow .launchers .report",
+}
 
 
 def imports(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+
+
+def part(names):
+    return {"lance_late_fetch": ".".join(names[1:2]), "airflow_lance": "." + ".".join(names[1:2])}.get(
+        names[0], names[0]
+    )
 
 
 @pytest.mark.parametrize(
-    ("files", "forbidden"),
-    [
-        (list(ENGINE.glob("spec/*.py")), (*AIRFLOW, *SPARK, "lance", "pyarrow", "lance_late_fetch.table")),
-        (list(ENGINE.glob("table/*.py")), (*AIRFLOW, *SPARK)),
-        (list(ENGINE.glob("catalyst/*.py")), (*AIRFLOW, "lance_late_fetch.spark")),
-        (list(ENGINE.glob("spark/*.py")), AIRFLOW),
-        (list(ROOT.glob("airflow_lance/**/*.py")), SPARK),
-    ],
-    ids=["values", "storage", "catalyst", "spark", "provider"],
+    ("root", "allowed", "mark"), [(ENGINE, IN_THE_ENGINE, ""), (PROVIDER, IN_THE_PROVIDER, ".")]
 )
-def test_layer(files, forbidden):
-    assert files
-    prefixes = tuple(f"{name}." for name in forbidden)
+def test_imports_are_allowed(root, allowed, mark):
+    owners = {path: Path(path.relative_to(root).parts[0]).stem for path in root.rglob("*.py")}
+    assert set(owners.values()) == allowed.keys()
     assert [
-        (path.name, name) for path in files for name in imports(path) if f"{name}.".startswith(prefixes)
+        (str(path.relative_to(root)), ".".join(names))
+        for path, owner in owners.items()
+        for names in imports(path)
+        if part(names) not in {mark + owner, *allowed[owner].split(), *sys.stdlib_module_names}
     ] == []
+
+
+def engine_files_with(*texts):
+    found = (path for path in ENGINE.rglob("*.py") if any(text in path.read_text() for text in texts))
+    return {str(path.relative_to(ENGINE)) for path in found}
 
 
 def test_only_the_catalyst_package_touches_the_jvm():
-    outside = [path for path in ENGINE.rglob("*.py") if path.parent.name != "catalyst"]
-    assert [
-        path.name for path in outside if any(f"._j{name}" in path.read_text() for name in ("df", "vm", "s"))
-    ] == []
+    assert {Path(name).parts[0] for name in engine_files_with("._jdf", "._jvm", "._js")} == {"catalyst"}
+
+
+def test_one_module_names_the_files_beside_a_table():
+    assert engine_files_with('"_airflow_lance') == {"table/layout.py"}
+
+
+def test_one_module_reads_lances_operations():
+    assert engine_files_with("transaction.operation") == {
+        "table/effects.py",
+        "writing/fragments.py",
+    }  # its own
 
 
 def test_parsing_a_dag_loads_neither_lance_arrow_nor_spark():
     code = "import sys, airflow_lance.operators, airflow_lance.sensors, airflow_lance.report.plugin; print(*{'lance', 'pyarrow', 'pyspark'} & set(sys.modules))"
-    assert (
-        subprocess.run(
-            [sys.executable, "-c", code], capture_output=True, text=True, check=True
-        ).stdout.strip()
-        == ""
-    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.strip() == ""

@@ -1,17 +1,23 @@
-"""The settings that spark-submit passed."""
+"""The settings that spark-submit has passed, and the session that has them."""
 
 from pyspark import SparkConf, SparkContext
+from pyspark.sql import SparkSession
 
 from lance_late_fetch.catalyst import jvm
 
 
 def submitted_conf(withheld: str) -> tuple[SparkConf, str | None]:
-    """Takes one property out before a context exists, so that no UI, event log or executor gets it."""
+    """Returns the settings, and apart from them one property, which no UI, event log or executor then gets."""
     SparkContext._ensure_initialized()
     value = jvm.java_class("java.lang.System").clearProperty(withheld)
     return SparkConf(), value
 
 
 def as_bytes(memory: str) -> int:
-    """A memory setting, read as Spark reads it."""
+    """Reads a memory setting as Spark does."""
     return int(jvm.java_class("org.apache.spark.network.util.JavaUtils").byteStringAsMb(memory)) << 20
+
+
+def copy_of(spark: SparkSession) -> SparkSession:
+    """Returns a session that starts with the same settings and views. `newSession` would drop them."""
+    return SparkSession(spark.sparkContext, spark._jsparkSession.cloneSession())

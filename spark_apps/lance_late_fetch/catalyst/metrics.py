@@ -75,6 +75,22 @@ def running_stages(spark: SparkSession, job_group: str) -> list[RunningStage]:
     ]
 
 
+def next_job(spark: SparkSession) -> int:
+    """Returns the number that Spark will give to its next job."""
+    return int(spark.sparkContext._jsc.sc().dagScheduler().numTotalJobs())
+
+
+def has_run(spark: SparkSession, rdd_id: int, first_job: int) -> bool:
+    """Whether a job from `first_job` on has used an RDD. True if Spark has forgotten one of those jobs."""
+    spark.sparkContext._jsc.sc().listenerBus().waitUntilEmpty()
+    for job in map(spark.sparkContext.statusTracker().getJobInfo, range(first_job, next_job(spark))):
+        ids = set() if job is None else set(job.stageIds)
+        stages = _stage_data(spark, ids)
+        if job is None or len(stages) < len(ids) or any(data.rddIds().contains(rdd_id) for data in stages):
+            return True
+    return False
+
+
 def has_executors(spark: SparkSession) -> bool:
     context = spark.sparkContext._jsc.sc()
     return bool(context.isLocal() or context.getExecutorMemoryStatus().size() > 1)  # one is the driver

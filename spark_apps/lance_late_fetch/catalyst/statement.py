@@ -74,3 +74,15 @@ def unrepeatable_parts(frame: DataFrame) -> list[str]:
 
 def rdd_ids(frame: DataFrame) -> list[int]:
     return [found for node in jvm.nodes(jvm.analyzed(frame)) if (found := rdd_id(node)) is not None]
+
+
+def uses_cache(frame: DataFrame) -> bool:
+    return any(
+        node.nodeName() == "InMemoryRelation"
+        for node in jvm.nodes(frame._jdf.queryExecution().withCachedData())
+    )
+
+
+def plan_text(frame: DataFrame) -> str:
+    """Returns the analysed plan with all its expressions."""
+    return "\n".join(node.simpleString(2**31 - 1) for node in jvm.nodes(jvm.analyzed(frame)))

@@ -1,47 +1,56 @@
-"""Looking for new data."""
+"""Looks for new data, for the sensors and the watched assets."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import lance
 
-from lance_late_fetch.errors import STORE_ERRORS, JobError, brief, choices
+from lance_late_fetch.changes.changed_rows import any_row_changed
+from lance_late_fetch.errors import JobError, brief, choices
+from lance_late_fetch.reading.partition import Partition, typed_value
 from lance_late_fetch.spec.pin import Pin
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.table import history
-from lance_late_fetch.table import pins as tables
-from lance_late_fetch.writing.destination import find_name
-from lance_late_fetch.writing.partition import Partition, typed_value
+from lance_late_fetch.table import lance_errors
+from lance_late_fetch.table.columns import find_name
+from lance_late_fetch.table.history import History
+from lance_late_fetch.table.pins import pin_of
+from lance_late_fetch.table.store import Store
 
 
 @dataclass(frozen=True)
 class MatchingRows:
-    #: Column → value, as text.
-    partition: Mapping[str, str]
+    #: Column → value as text, or None for null.
+    partition: Mapping[str, str | None]
     filter: str | None
     min_rows: int
 
 
-def look(location: Location, seen: Pin | None, wanted: MatchingRows | None = None) -> tuple[Pin | None, bool]:
-    """The latest version, and whether its rows differ from those `seen` and include those `wanted`.
+def look(store: Store, seen: Pin | None, wanted: MatchingRows | None = None) -> tuple[Pin | None, bool]:
+    """Returns the latest version, and whether its rows differ from those `seen` and include those `wanted`.
 
-    A table that does not exist yet has no version and no news.
+    A table that does not exist yet has no version and no new data.
     """
-    head = tables.open_if_exists(location)
+    head = store.open()
     if head is None:
         return seen, False
-    try:
-        latest = tables.pin_of(head, location)
-        # Without a commit id it is a mere version number, which the table may have yet to reach.
+    with store.access("read"):
+        latest, history = pin_of(head, store), History(store, head)
+        # A pin without a commit id is a mere version number, which the table may have yet to reach.
         if seen and seen.version >= head.version and seen.commit_id in (None, latest.commit_id):
             return seen, False
-        if seen is None or tables.is_same_table(seen, location) is False:
+        if seen is None or history.has(seen) is False:
             is_changed = head.count_rows() > 0
         else:
-            is_changed = history.rows_changed(head, seen.version)
+            is_changed = any_row_changed(history, seen.version)
         return latest, is_changed and (wanted is None or _has(head, wanted))
-    except STORE_ERRORS as error:
-        raise tables.store_error(f"Cannot read {location.uri}", error, location) from None
+
+
+def is_undone(pin: Pin, store: Store) -> bool:
+    """Whether a restore has, or may have, taken back the commit of a version that still exists."""
+    with store.access("read the history of"):
+        history = History(store, store.head())
+        commit = history.commit(pin.version)
+        witness = commit.added[0].files[0].path if commit and commit.added else None
+        return not history.descends_from(pin.version, pin.commit_id, witness)
 
 
 def _has(head: lance.LanceDataset, wanted: MatchingRows) -> bool:
@@ -54,10 +63,17 @@ def _has(head: lance.LanceDataset, wanted: MatchingRows) -> bool:
     partition, rows = Partition(values), 0
     try:
         newest_first = head.get_fragments()[::-1]
-        scanner = head.scanner(list(values), wanted.filter, fragments=newest_first, with_row_address=True)
+        scanner = head.scanner(
+            list(values),
+            wanted.filter,
+            fragments=newest_first,
+            with_row_address=True,
+            use_scalar_index=False,
+            use_stats=False,
+        )
         scanner.explain_plan()
     except ValueError as error:
-        if "Invalid user input" not in str(error) and "Schema" not in str(error):
+        if not lance_errors.is_invalid(error):
             raise
         raise JobError(f"Lance cannot apply the filter {wanted.filter!r}: {brief(error)}") from None
     return any(

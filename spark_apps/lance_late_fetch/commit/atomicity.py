@@ -2,22 +2,21 @@
 
 import uuid
 from functools import cache
+from http import HTTPStatus
 
 import lance
 import pyarrow as pa
 
-from lance_late_fetch.commit.receipt_log import FOLDER
 from lance_late_fetch.errors import STORE_ERRORS, JobError
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.table import pins as tables
-from lance_late_fetch.table.contention import is_conflict
+from lance_late_fetch.table import lance_errors, layout
+from lance_late_fetch.table.store import Store
 
 _UNUSED_FIELD_ID = 1_000_000_000
 
 
 @cache
 def conflict_token() -> lance.InsertedRowsFilter:
-    """Two commits that carry this conflict, even if they touch no common fragment.
+    """Returns a token that makes two commits conflict, even if they touch no common fragment.
 
     It claims that one constant key was inserted. Lance has no constructor for it, so it is taken
     from a merge on a table in memory.
@@ -32,12 +31,15 @@ def conflict_token() -> lance.InsertedRowsFilter:
     return operation.inserted_rows_filter
 
 
-def require_atomic_commits(location: Location) -> None:
+def require_atomic_commits(store: Store) -> None:
     """Commits one version of a scratch table twice. A store that takes both would lose commits."""
-    if location.is_local:
+    if store.is_local:
         return
     create = lance.LanceOperation.Overwrite(pa.schema([("probe", pa.int8())]), [])
-    with tables.dropped_afterwards(location.child(f"{FOLDER}/probe-{uuid.uuid4().hex}")) as scratch:
+    with (
+        store.child(layout.probe(uuid.uuid4().hex)).dropped_afterwards() as scratch,
+        store.access("write to"),
+    ):
         # Without retries, Lance writes an overwrite's version blindly, and leaves the check to the store.
         for read_version, is_repeat in ((0, False), (1, False), (1, True)):
             try:
@@ -45,12 +47,12 @@ def require_atomic_commits(location: Location) -> None:
                     scratch.uri, create, read_version, max_retries=0, storage_options=scratch.storage_options
                 )
             except STORE_ERRORS as error:
-                if is_repeat and is_conflict(error):
+                if is_repeat and lance_errors.is_conflict(error):
                     return
-                if "NotImplemented" in str(error):
+                if lance_errors.http_status(error, store.folder[1]) == HTTPStatus.NOT_IMPLEMENTED:
                     break
-                raise tables.store_error(f"Cannot write to {location.uri}", error, location) from None
+                raise
     raise JobError(
-        f"The store behind {location.uri} does not honour conditional writes (If-None-Match), so two "
+        f"The store behind {store.uri} does not honour conditional writes (If-None-Match), so two "
         "commits could overwrite each other. Upgrade it, or commit through DynamoDB with an s3+ddb:// URI."
     )

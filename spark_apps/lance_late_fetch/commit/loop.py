@@ -1,4 +1,4 @@
-"""The commit protocol, which docs/commit-protocol.md sets out. No executor runs it."""
+"""Commits a change once, or not at all. The loop knows nothing of the mode that made the change."""
 
 import contextlib
 import logging
@@ -8,167 +8,205 @@ from dataclasses import replace
 from typing import Protocol
 
 import lance
+from lance import LanceOperation
 
-from lance_late_fetch.commit.receipt_log import ATTEMPT_PROPERTY, Entry, Footprint, Ledger, Name, Outcome
-from lance_late_fetch.errors import STORE_ERRORS, JobError, LateFetchError, TransientError, brief
+from lance_late_fetch.commit.atomicity import conflict_token
+from lance_late_fetch.commit.receipt_log import Outcome, ReceiptLog
+from lance_late_fetch.commit.requirements import Requirement
+from lance_late_fetch.errors import Conflict, LateFetchError, StoreError, TransientError
 from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.table import pins as tables
-from lance_late_fetch.table.contention import is_conflict, rounds
-from lance_late_fetch.table.parallel import read_each
+from lance_late_fetch.spec.receipt_formats import Entry
+from lance_late_fetch.spec.scope import Scope
+from lance_late_fetch.table import layout
+from lance_late_fetch.table.effects import ATTEMPT_PROPERTY, KEEPS_ROWS_PROPERTY, Effect
+from lance_late_fetch.table.fragments import fragment_at
+from lance_late_fetch.table.history import History
+from lance_late_fetch.table.rounds import rounds
+from lance_late_fetch.table.store import Store
 
 log = logging.getLogger(__name__)
 
 _STORE_ERRORS_TOLERATED = 3
 _FILES_PER_LISTING = 1000
+_CONFLICTS_BEFORE_GIVING_WAY = 2
+_RETRIES_BESIDE_APPENDS = 20
+
+#: An Overwrite creates a table that does not exist. Every other change is an Update.
+Operation = LanceOperation.Update | LanceOperation.Overwrite
 
 
 class Change(Protocol):
-    """What a run has staged."""
+    """What a mode has staged."""
 
     @property
-    def files(self) -> Sequence[str]:
-        """The data files that the commit will refer to."""
+    def receipt(self) -> Receipt:
+        """Complete but for the target's version."""
 
     @property
-    def footprint(self) -> Footprint:
-        """The rows that it changes, if it changes only some of their columns."""
+    def scope(self) -> Scope: ...
 
-    def plan(self, head: lance.LanceDataset | None) -> lance.LanceOperation.BaseOperation | None:
-        """The operation to commit on `head`, or None if it had to stage files anew."""
+    @property
+    def owned_files(self) -> Sequence[str]:
+        """The data files that it has written for the commit. An abort deletes these and no others."""
 
+    @property
+    def requirements(self) -> Sequence[Requirement]: ...
 
-def commit(location: Location, receipt: Receipt, change: Change) -> Receipt:
-    """Commits the change once, or not at all."""
-    try:
-        return _Committer(location, receipt, change).run()
-    except STORE_ERRORS as error:
-        raise tables.store_error(f"Cannot commit to {location.uri}", error, location) from None
+    def build(self, head: lance.LanceDataset | None) -> Operation | None:
+        """Returns the operation to commit on `head`. None asks for another round, after it has done other work."""
 
 
-class _Committer:
-    def __init__(self, location: Location, receipt: Receipt, change: Change) -> None:
-        self._location, self._change, self._ledger = location, change, Ledger(location)
-        self._entry = Entry(receipt, self._head_version(), next(iter(change.files), None), change.footprint)
-        self._request_may_be_in_flight = False
+def commit(store: Store, change: Change) -> Receipt:
+    """Returns the receipt of this attempt, or of another try of its run that committed first."""
+    return _Loop(store, change).run()
+
+
+def delete_staged(store: Store, files: Sequence[str]) -> None:
+    """Deletes data files that no version will refer to. Lance's cleanup would wait a week."""
+    with contextlib.suppress(LateFetchError):
+        store.each(store.delete, [layout.data_file(name) for name in files])
+
+
+class _Loop:
+    def __init__(self, store: Store, change: Change) -> None:
+        self._store, self._change, self._log = store, change, ReceiptLog(store)
+        self._attempt_id = change.receipt.attempt_id
+        self._may_be_in_flight = False
+        self._conflicts = 0
+        #: The first head that was read after this attempt had left its contention marker.
+        self._marked_at: int | None = None
 
     def run(self) -> Receipt:
         start = time.monotonic()
-        self._ledger.store(self._entry)
+        self._store_anew(self._log.version)
         try:
             receipt = self._commit()
         except LateFetchError:
-            self._give_up()
+            self._abort()
             raise
-        if receipt.attempt_id != self._entry.receipt.attempt_id:
-            self._give_up()
+        finally:
+            if self._conflicts >= _CONFLICTS_BEFORE_GIVING_WAY and not self._may_be_in_flight:
+                with contextlib.suppress(LateFetchError):
+                    self._store.delete(layout.contention_marker(self._attempt_id))
+        if receipt.attempt_id != self._attempt_id:
+            self._abort()
             return receipt
         receipt = replace(receipt, seconds=round(receipt.seconds + time.monotonic() - start, 3))
         try:
-            self._ledger.store(replace(self._entry, receipt=receipt))
-        except STORE_ERRORS as error:  # the first receipt and the commit's own mark tell the same
-            log.warning("Committed, but could not add the version to the receipt: %s", brief(error))
+            self._log.store_entry(replace(self._entry, receipt=receipt))
+        except LateFetchError as error:  # the first receipt and the commit's own mark tell the same
+            log.warning("Committed, but could not add the version to the receipt. %s", error)
         return receipt
 
     def _commit(self) -> Receipt:
         store_errors = 0
-        for _ in rounds(f"commit to {self._location.uri}"):
+        for _ in rounds(f"commit to {self._store.uri}"):
             # Before the head is read: the less happens between that and the commit, the fewer conflicts.
             missing = self._missing_files()
-            head = tables.open_if_exists(self._location)
-            if receipt := self._check_ledger(head):
+            self._log.refresh()
+            if receipt := self._log.receipt_of(self._entry.receipt.run_key):
                 return receipt
+            if self._log.settle(self._entry).outcome is Outcome.UNDONE:
+                self._store_anew(
+                    read_version=self._log.version
+                )  # so that its next commit is the one that is found
             if missing:
                 raise TransientError(
-                    f"{len(missing)} staged files, such as {missing[0]}, are not in {self._location.uri}, "
+                    f"{len(missing)} staged files, such as {missing[0]}, are not in {self._store.uri}, "
                     "so nothing was published. Driver and executors must see the same storage, and no "
                     "cleanup with delete_unverified may run meanwhile."
                 )
             try:
-                operation = self._change.plan(head)
-                if operation is None:
-                    self._entry = replace(self._entry, witness=next(iter(self._change.files), None))
-                    self._ledger.store(self._entry)
+                with self._store.access("commit to"):
+                    transaction, retries = self._transaction()
+                if transaction is None:
                     continue
-                mark = {ATTEMPT_PROPERTY: self._entry.receipt.attempt_id}
-                lance.LanceDataset.commit(
-                    self._location.uri,  # not `head`: by URI, Lance fails if that version was cleaned away
-                    lance.Transaction(_version(head), operation, transaction_properties=mark),
-                    max_retries=0,
-                    storage_options=self._location.storage_options,
-                )
-            except STORE_ERRORS as error:
+                self._send(transaction, retries)
+            except Conflict:
+                self._count_conflict()
+                continue
+            except StoreError:
                 # The reply may have been lost, so the next round first looks for this very commit.
-                self._request_may_be_in_flight |= not is_conflict(error)
-                overtaken = is_conflict(error) or self._head_version() != _version(head)
-                if not overtaken and (store_errors := store_errors + 1) > _STORE_ERRORS_TOLERATED:
+                head = self._store.open()
+                is_overtaken = (head.version if head is not None else 0) != self._log.version
+                if not is_overtaken and (store_errors := store_errors + 1) > _STORE_ERRORS_TOLERATED:
                     raise
                 continue
-            outcome, receipt = self._entry.settle(tables.open_latest(self._location))
-            if outcome is Outcome.COMMITTED:
-                return receipt
+            self._log.refresh()
+            if (settled := self._log.settle(self._entry)).outcome is Outcome.COMMITTED:
+                return settled.receipt
         raise AssertionError("rounds() ends by raising")
 
-    def _check_ledger(self, head: lance.LanceDataset | None) -> Receipt | None:
-        """Returns this run's receipt if a try has committed. Raises if a later attempt has."""
-        mine, my_name = self._entry.receipt, Name.of(self._entry.receipt)
-        relevant = self._ledger.entries(
-            lambda name: (
-                name.started >= my_name.started
-                or name.task_key == mine.task_key
-                or name.run_key == mine.run_key
+    def _transaction(self) -> tuple[lance.Transaction | None, int]:
+        """Returns what to commit on the head, and how often Lance itself may try."""
+        history = self._log.history
+        guarded = {number for each in self._change.requirements for number in each.check(self._log) or ()}
+        operation = self._change.build(history.head if history else None)
+        if operation is None:
+            self._store_anew(self._entry.read_version)
+            return None, 0
+        properties, gives_way = {ATTEMPT_PROPERTY: self._attempt_id}, False
+        if isinstance(operation, LanceOperation.Update) and history:
+            fragment_ids = history.head.fragment_ids()
+            gives_way = bool(fragment_ids) and self._may_give_way(history)
+            if fragment_ids and (gives_way or self._log.is_contended):
+                guarded.add(min(fragment_ids))
+            changed = {
+                *operation.removed_fragment_ids,
+                *(fragment.id for fragment in operation.updated_fragments),
+            }
+            # Listing a fragment as updated, though it is not, makes the commit conflict with any change to it.
+            unchanged = [fragment_at(history.head, number).metadata for number in sorted(guarded - changed)]
+            if unchanged and not changed:
+                properties[KEEPS_ROWS_PROPERTY] = "true"
+            operation = replace(
+                operation,
+                updated_fragments=[*operation.updated_fragments, *unchanged],
+                inserted_rows_filter=None if gives_way else conflict_token(),
             )
-        )
-        for entry in relevant if head is not None else ():
-            if entry.receipt.run_key == mine.run_key:
-                outcome, receipt = entry.settle(head)
-                if outcome is Outcome.COMMITTED:
-                    return receipt
-        for entry in relevant:
-            other = entry.receipt
-            rival = _started_after(other, mine) and entry.overlaps(self._entry)
-            if rival and (outcome := entry.settle(head)[0]) is not Outcome.NOT_COMMITTED:
-                has = "has" if outcome is Outcome.COMMITTED else "may have"
-                if mine.increment:
-                    raise TransientError(
-                        f"{other.author}, which started later, {has} published {other.scope} of "
-                        f"{self._location.uri}, so nothing was changed. A retry, or the next run, takes the "
-                        "rows that are still missing."
-                    )
-                raise JobError(
-                    f"Superseded: {other.author}, which started later ({other.started_at}), {has} published "
-                    f"{other.scope} of {self._location.uri}. Nothing was changed. Run this again to replace those rows."
-                )
-        return None
+        transaction = lance.Transaction(self._log.version, operation, transaction_properties=properties)
+        return transaction, _RETRIES_BESIDE_APPENDS if gives_way else 0
+
+    def _store_anew(self, read_version: int) -> None:
+        change = self._change
+        self._entry = Entry(change.receipt, change.scope, read_version, next(iter(change.owned_files), None))
+        self._log.store_entry(self._entry)
+
+    def _send(self, transaction: lance.Transaction, retries: int) -> None:
+        try:
+            self._store.commit(transaction, retries)
+        except LateFetchError as error:
+            self._may_be_in_flight |= not isinstance(error, Conflict)
+            raise
+
+    def _count_conflict(self) -> None:
+        self._conflicts += 1
+        if self._conflicts == _CONFLICTS_BEFORE_GIVING_WAY:
+            self._store.write_json(layout.contention_marker(self._attempt_id), {})
+
+    def _may_give_way(self, history: History) -> bool:
+        """Whether to commit without the token, which conflicts with every append.
+
+        Runs then conflict by listing the table's first fragment. Those that saw the marker do so. Any other
+        read its head before the marker was there, so its token conflicts with an append that came after.
+        """
+        if self._conflicts < _CONFLICTS_BEFORE_GIVING_WAY:
+            return False
+        if self._marked_at is None:
+            self._marked_at = history.head.version
+        return any(step.effect is Effect.APPENDED for step in history.steps(self._marked_at))
 
     def _missing_files(self) -> list[str]:
-        files = self._change.files
-        if len(files) > _FILES_PER_LISTING:
-            return sorted(
-                set(files) - {path.removeprefix("data/") for path in self._ledger.files.list("data")}
-            )
-        found = read_each(self._location, lambda path: self._ledger.files.contains(f"data/{path}"), files)
-        return [path for path, exists in zip(files, found, strict=True) if not exists]
+        paths = [layout.data_file(name) for name in self._change.owned_files]
+        if len(paths) > _FILES_PER_LISTING:
+            return sorted(set(paths) - set(self._store.list(layout.data_file("").rstrip("/"))))
+        found = self._store.each(self._store.exists, paths)
+        return [path for path, exists in zip(paths, found, strict=True) if not exists]
 
-    def _head_version(self) -> int:
-        return _version(tables.open_if_exists(self._location))
-
-    def _give_up(self) -> None:
-        """Removes what this attempt left, unless a commit may refer to it."""
-        with contextlib.suppress(*STORE_ERRORS, TransientError):
-            outcome, _ = self._entry.settle(tables.open_if_exists(self._location))
-            if outcome is Outcome.NOT_COMMITTED and not self._request_may_be_in_flight:
-                self._ledger.withdraw(self._entry)
-                self._ledger.delete_staged(self._change.files)
-
-
-def _version(head: lance.LanceDataset | None) -> int:
-    return 0 if head is None else head.version
-
-
-def _started_after(other: Receipt, mine: Receipt) -> bool:
-    by_clock = (Name.of(other).started, other.attempt_id) > (Name.of(mine).started, mine.attempt_id)
-    if other.task_key == mine.task_key and other.try_number != mine.try_number:
-        # A series' last increment is found by the clock alone.
-        return other.try_number > mine.try_number or (by_clock and mine.increment is not None)
-    return by_clock
+    def _abort(self) -> None:
+        """Removes what this attempt has left, unless a commit may refer to it."""
+        with contextlib.suppress(LateFetchError):
+            self._log.refresh()
+            if self._log.settle(self._entry).outcome is Outcome.NOT_COMMITTED and not self._may_be_in_flight:
+                self._log.withdraw(self._entry)
+                delete_staged(self._store, self._change.owned_files)

@@ -1,227 +1,176 @@
-"""Receipts: one small file per attempt, in the target's folder.
+"""The receipts in a target's folder: one small file for each attempt that reached its commit.
 
-They are kept out of the manifest, which every reader loads, and out of the folders that Lance cleans.
-An attempt stores its receipt before it commits, and again afterwards with the version.
+An attempt stores its receipt before it commits, and again afterwards with the version. The receipts are kept out
+of the manifest, which every reader loads, and out of the folders that Lance cleans.
 """
 
-import base64
-import contextlib
-import json
-import re
-import tempfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from pathlib import Path
-from typing import Any
 
-import lance
-import numpy as np
-from lance.file import LanceFileSession
-
-from lance_late_fetch.errors import STORE_ERRORS
 from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.table import history
-from lance_late_fetch.table import pins as tables
-from lance_late_fetch.table.parallel import read_each
+from lance_late_fetch.spec.receipt_formats import Entry
+from lance_late_fetch.table import layout
+from lance_late_fetch.table.fragments import data_files
+from lance_late_fetch.table.history import History
+from lance_late_fetch.table.holds import protected_versions
+from lance_late_fetch.table.layout import ReceiptName
+from lance_late_fetch.table.store import Store
 
-FOLDER = "_airflow_lance"
-#: The transaction property that names the attempt behind a commit.
-ATTEMPT_PROPERTY = "airflow_lance.attempt"
-
-_FIRST_READ = 4
-_RECEIPTS = f"{FOLDER}/receipts"
-_NAME = re.compile(rf"{_RECEIPTS}/(\d{{8}}T\d{{12}})-(\w+)-(\w+)-(\w+)\.json")
-
-
-#: Fragment id → its rows that a column backfill writes, as a compressed bitmap.
-Footprint = dict[str, str]
+_FIRST_READ = 2
 
 
 class Outcome(Enum):
+    #: The commit led to the head.
     COMMITTED = auto()
     NOT_COMMITTED = auto()
+    #: A restore has taken the commit back, so it counts as never made.
+    UNDONE = auto()
     #: The versions that would tell were cleaned away.
     UNKNOWN = auto()
 
+    @property
+    def may_stand(self) -> bool:
+        return self in (Outcome.COMMITTED, Outcome.UNKNOWN)
+
 
 @dataclass(frozen=True)
-class Name:
-    """A receipt's file name, which holds enough to choose the few files worth reading."""
+class Settled:
+    outcome: Outcome
+    #: With its version, if the commit was found.
+    receipt: Receipt
 
-    started: str
-    task_key: str
-    run_key: str
-    attempt_id: str
 
-    @classmethod
-    def of(cls, receipt: Receipt) -> "Name":
-        started = datetime.fromisoformat(receipt.started_at).astimezone(UTC)
-        return cls(f"{started:%Y%m%dT%H%M%S%f}", receipt.task_key, receipt.run_key, receipt.attempt_id)
+class ReceiptLog:
+    """The target's head and receipts, as they were at the last `refresh`."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        #: None if the table does not exist.
+        self.history: History | None = None
+        #: Whether another attempt may be committing without the conflict token.
+        self.is_contended = False
+        self._names: list[ReceiptName] = []
+        self._completed: dict[str, Entry] = {}
+        self._paths: dict[str, str] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        # In this order: a receipt precedes its commit, so every commit in the head has its receipt listed.
+        head = self.store.open()
+        paths = self.store.list(layout.RECEIPTS)
+        self.history = None if head is None else History(self.store, head, self.history)
+        self.is_contended = any(map(layout.is_contention_marker, paths))
+        self._names = sorted(ReceiptName.parse(path) for path in paths if path.endswith(".json"))
+        # A later release that writes here would have written the newest receipt, or one with a name unlike ours.
+        untagged = [name for name in self._names if name.scope_tag is None]
+        self._read([*self._names[-1:], *untagged[-1:], *(name for name in untagged if name.run_key is None)])
 
     @property
-    def path(self) -> str:
-        return f"{_RECEIPTS}/{self.started}-{self.task_key}-{self.run_key}-{self.attempt_id}.json"
+    def version(self) -> int:
+        """The head's version, or 0 if the table does not exist."""
+        return self.history.head.version if self.history else 0
 
-
-@dataclass(frozen=True)
-class Entry:
-    receipt: Receipt
-    #: The commit, if there is one, is later than this version.
-    after_version: int
-    #: One of the staged files. It shows the commit when the version is gone.
-    witness: str | None
-    footprint: Footprint = field(default_factory=dict)
-
-    def overlaps(self, other: "Entry") -> bool:
-        mine, theirs = self.receipt, other.receipt
-        if mine.columns or theirs.columns:
-            shared = self.footprint.keys() & other.footprint.keys()
-            return not set(mine.columns).isdisjoint(theirs.columns) and any(
-                _bits(self.footprint[fragment]) & _bits(other.footprint[fragment]) for fragment in shared
-            )
-        if mine.series is not None and mine.series == theirs.series:
-            return True
-        return all(theirs.partition.get(column, value) == value for column, value in mine.partition.items())
-
-    def settle(self, head: lance.LanceDataset | None) -> tuple[Outcome, Receipt]:
-        """Whether this attempt had committed as of `head`, and the receipt with its version if so."""
-        if self.receipt.target_version is not None:
-            return Outcome.COMMITTED, self.receipt
-        if head is None:
-            return Outcome.NOT_COMMITTED, self.receipt
-        versions = set(history.versions(head))
-        later = sorted(version for version in versions if version > self.after_version)
-        complete = len(later) >= head.version - self.after_version
-        for version in later:
-            transaction = history.transaction(head, version)
-            if transaction and attempt_behind(transaction) != self.receipt.attempt_id:
-                continue
-            if transaction and self._is_ancestor(version, versions, head):
-                return Outcome.COMMITTED, replace(
-                    self.receipt, target_version=version, target_commit_id=transaction.uuid
-                )
-            complete = False
-        if complete:
-            return Outcome.NOT_COMMITTED, self.receipt
-        if self.witness in live_files(head):
-            return Outcome.COMMITTED, replace(
-                self.receipt, target_version=head.version, target_commit_id=tables.commit_id(head)
-            )
-        return Outcome.UNKNOWN, self.receipt
-
-    def _is_ancestor(self, version: int, versions: set[int], head: lance.LanceDataset) -> bool:
-        """A stalled commit can take a version number that a cleanup has freed, behind the head."""
-        if version == head.version:
-            return True
-        if {version - 1, version + 1} <= versions and version - 1 not in tables.protected_versions(head):
-            return True  # cleanup takes the oldest first, so it has not been here
-        following = min(later for later in versions if later > version)
-        return self.witness in live_files(head.checkout_version(following))
-
-
-class Ledger:
-    def __init__(self, location: Location) -> None:
-        self.location = location
-        self.files = LanceFileSession(location.uri, location.storage_options)
-
-    def store(self, entry: Entry) -> None:
-        data = {**entry.receipt.to_json(), "after_version": entry.after_version, "witness": entry.witness}
-        self.put(Name.of(entry.receipt).path, {"format": 1, **data, "footprint": entry.footprint})
-
-    def delete_staged(self, paths: Iterable[str]) -> None:
-        """Lance's cleanup would take a week to remove them."""
-        for path in paths:
-            self.files.delete_file(f"data/{path}")
+    def store_entry(self, entry: Entry) -> None:
+        self.store.write_json(self._path_of(entry), entry.to_json())
 
     def withdraw(self, entry: Entry) -> None:
-        self.files.delete_file(Name.of(entry.receipt).path)
+        self.store.delete(self._path_of(entry))
 
-    def entries(self, wanted: Callable[[Name], bool] = lambda _: True) -> list[Entry]:
-        """In the order in which the attempts started."""
-        return self._read(self._paths(wanted))
+    def entries(self, wanted: Callable[[ReceiptName], bool] = lambda _: True) -> list[Entry]:
+        """Returns the entries in the order of their runs."""
+        return self._read([name for name in self._names if wanted(name)])
 
-    def newest_first(self) -> Iterator[Entry]:
-        """Reads little more than what is asked for."""
-        paths, count = self._paths(lambda _: True), _FIRST_READ
-        while paths:
-            yield from reversed(self._read(paths[-count:]))
-            paths, count = paths[:-count], 2 * count
-
-    def _paths(self, wanted: Callable[[Name], bool]) -> list[str]:
-        matches = map(_NAME.fullmatch, sorted(self.files.list(_RECEIPTS)))
-        return [match[0] for match in matches if match and wanted(Name(*match.groups()))]
-
-    def _read(self, paths: list[str]) -> list[Entry]:
-        found = filter(None, read_each(self.location, self.get, paths))
-        return [
-            Entry(Receipt.from_json(data), data["after_version"], data["witness"], data.get("footprint", {}))
-            for data in found
-        ]
-
-    def settled(self, wanted: Callable[[Name], bool] = lambda _: True) -> list[tuple[Outcome, Receipt]]:
-        entries = self.entries(wanted)
-        head = tables.open_if_exists(self.location) if entries else None
-        return [] if head is None else [entry.settle(head) for entry in entries]
-
-    def published(self, wanted: Callable[[Name], bool] = lambda _: True) -> Iterator[Receipt]:
-        return (receipt for outcome, receipt in self.settled(wanted) if outcome is Outcome.COMMITTED)
+    def newest_first(self, wanted: Callable[[ReceiptName], bool]) -> Iterator[Entry]:
+        """Yields the entries in reverse order, and reads few more than the caller takes."""
+        names, count = [name for name in self._names if wanted(name)], _FIRST_READ
+        while names:
+            yield from reversed(self._read(names[-count:]))
+            names, count = names[:-count], 2 * count
 
     def receipt_of(self, run_key: str) -> Receipt | None:
-        """The receipt of whichever try of this run committed."""
-        try:
-            return next(self.published(lambda name: name.run_key == run_key), None)
-        except STORE_ERRORS as error:
-            raise tables.store_error(
-                f"Cannot read the receipts of {self.location.uri}", error, self.location
-            ) from None
+        """Returns the receipt of whichever try of a run has a commit that stands."""
+        settled = map(self.settle, self.entries(lambda name: name.run_key == run_key))
+        return next((each.receipt for each in settled if each.outcome is Outcome.COMMITTED), None)
 
-    def put(self, path: str, data: dict[str, Any]) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            local = Path(folder, "file.json")
-            local.write_text(json.dumps(data), encoding="utf-8")
-            self.files.upload_file(local, path)
+    def published(self, *, or_may_have: bool = False) -> list[Receipt]:
+        """Returns the receipts of all runs that have committed, even if a restore has undone that since."""
+        found = []
+        for entry in self.entries():
+            settled = (
+                Settled(Outcome.COMMITTED, entry.receipt)
+                if entry.receipt.target_version
+                else self.settle(entry)
+            )
+            if settled.receipt.target_version or (or_may_have and settled.outcome is Outcome.UNKNOWN):
+                found.append(settled.receipt)
+        return found
 
-    def take(self, path: str) -> dict[str, Any] | None:
-        """Reads a message, and removes it."""
-        data = self.get(path)
-        if data is not None:
-            with contextlib.suppress(*STORE_ERRORS):
-                self.files.delete_file(path)
-        return data
+    def settle(self, entry: Entry) -> Settled:
+        """Finds out what has become of an attempt."""
+        if self.history is None:
+            return Settled(Outcome.NOT_COMMITTED, entry.receipt)
+        with self.store.access("read the history of"):
+            found = Settled(Outcome.COMMITTED, entry.receipt)
+            if entry.receipt.target_version is None:
+                found = _find_commit(entry, self.history)
+            if (version := found.receipt.target_version) is None:
+                return found
+            stands = self.history.descends_from(version, found.receipt.target_commit_id, entry.witness)
+        return Settled(
+            {True: Outcome.COMMITTED, False: Outcome.UNDONE, None: Outcome.UNKNOWN}[stands], found.receipt
+        )
 
-    def get(self, path: str) -> dict[str, Any] | None:
-        with tempfile.TemporaryDirectory() as folder:
-            local = Path(folder, "file.json")
-            for last in (False, True):  # its owner may replace or withdraw the file during a download
-                try:
-                    self.files.download_file(path, local)
-                    return dict(json.loads(local.read_bytes()))
-                except STORE_ERRORS:
-                    if not self.files.contains(path):
-                        break
-                    if last:
-                        raise
-        return None
+    def _path_of(self, entry: Entry) -> str:
+        """An entry of format 1 keeps the name that it has."""
+        return self._paths.get(entry.receipt.attempt_id) or ReceiptName.of(entry).path
 
+    def _read(self, names: Sequence[ReceiptName]) -> list[Entry]:
+        def read(path: str) -> Entry | None:
+            if path in self._completed:
+                return self._completed[path]
+            if (data := self.store.read_json(path)) is None:
+                return None
+            entry = Entry.from_json(data)
+            self._paths[entry.receipt.attempt_id] = path
+            if entry.receipt.target_version:
+                self._completed[path] = entry
+            return entry
 
-def attempt_behind(transaction: lance.Transaction) -> str | None:
-    """None for another writer's commit."""
-    return (transaction.transaction_properties or {}).get(ATTEMPT_PROPERTY)
-
-
-def bitmap(offsets: np.ndarray) -> str:
-    rows = np.zeros(offsets.max(initial=0) + 1, bool)
-    rows[offsets] = True
-    return base64.b64encode(zlib.compress(np.packbits(rows, bitorder="little").tobytes())).decode()
-
-
-def _bits(text: str) -> int:
-    return int.from_bytes(zlib.decompress(base64.b64decode(text)), "little")
+        return [entry for entry in self.store.each(read, [name.path for name in names]) if entry]
 
 
-def live_files(dataset: lance.LanceDataset) -> set[str]:
-    return {file.path for fragment in dataset.get_fragments() for file in fragment.data_files()}
+def _find_commit(entry: Entry, history: History) -> Settled:
+    """Looks for the commit of an attempt that did not complete its receipt."""
+
+    def found_at(version: int) -> Settled:
+        commit = history.commit(version)
+        receipt = replace(
+            entry.receipt, target_version=version, target_commit_id=commit.id if commit else None
+        )
+        return Settled(Outcome.COMMITTED, receipt)
+
+    is_complete = True
+    for version in range(entry.read_version + 1, history.head.version + 1):
+        commit = history.commit(version)
+        if commit and commit.attempt_id == entry.receipt.attempt_id and _is_in_line(entry, version, history):
+            return found_at(version)
+        is_complete &= (
+            commit is not None and commit.id is not None and commit.attempt_id != entry.receipt.attempt_id
+        )
+    if is_complete:
+        return Settled(Outcome.NOT_COMMITTED, entry.receipt)
+    if entry.witness in data_files(history.fragments(history.head.version)):
+        return found_at(history.head.version)
+    return Settled(Outcome.UNKNOWN, entry.receipt)
+
+
+def _is_in_line(entry: Entry, version: int, history: History) -> bool:
+    """A stalled commit can take a version number that a cleanup has freed, behind the head. It is lost there."""
+    if version == history.head.version or not history.is_readable(version):
+        return True
+    has_neighbours = history.is_readable(version - 1) and history.is_readable(version + 1)
+    if has_neighbours and version - 1 not in protected_versions(history.head):
+        return True  # a cleanup takes the oldest first, so it has not been here
+    following = next(later for later in history.versions if later > version)
+    return entry.witness in data_files(history.fragments(following))

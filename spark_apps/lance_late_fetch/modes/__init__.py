@@ -1,1 +1,1 @@
-"""The ways in which a run can write. Each module stages one kind of change."""
+"""The ways in which a run can write. `spec/modes.py` has their types, and each type has a module here."""

@@ -1,4 +1,4 @@
-"""The worker's side of a column backfill: one new data file per fragment, with only those columns."""
+"""The worker's side of adding columns: it writes one new data file for each fragment, with only those columns."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,21 +9,15 @@ import pyarrow as pa
 from lance.fragment import FragmentMetadata
 
 from lance_late_fetch.arrow.cast import conform_column, same_values
-from lance_late_fetch.commit.receipt_log import bitmap
 from lance_late_fetch.errors import JobError
+from lance_late_fetch.reading.addresses import ADDRESS, OFFSET_MASK, Addresses, addresses_of, live_addresses
 from lance_late_fetch.reading.assemble import Assembler, Lookup, Output
-from lance_late_fetch.reading.fetch import (
-    ADDRESS,
-    OFFSET_MASK,
-    Addresses,
-    addresses_of,
-    fetch_batches,
-    field_ids,
-    live_addresses,
-)
+from lance_late_fetch.reading.fetch import fetch_batches
 from lance_late_fetch.reading.source import Table
-from lance_late_fetch.spec.job import digest
-from lance_late_fetch.table import history
+from lance_late_fetch.spec.scope import bitmap
+from lance_late_fetch.table.fields import field_ids
+from lance_late_fetch.table.fragments import state_of
+from lance_late_fetch.writing.file_versions import require_storable
 from lance_late_fetch.writing.fragments import passing_errors_on
 
 #: The column of the staged values that has their rows' addresses at the pin.
@@ -43,11 +37,12 @@ class Merged:
     new_bytes: int
     modified_fields: list[int]
     offsets: bytes
-    footprint: str
+    #: The chosen rows, as a bitmap for the scope.
+    rows: str
 
 
 @dataclass(frozen=True)
-class Merge:
+class ColumnMerge:
     pinned: Table
     head: Table
     values: Table
@@ -57,7 +52,11 @@ class Merge:
     #: The fragments from which rows may have moved since the pin. None means any.
     moved_from: frozenset[int] | None
 
-    def into(self, fragment_ids: Sequence[int]) -> Iterator[Merged]:
+    def into(self, fragment_ids: Sequence[int]) -> list[Merged]:
+        with self.head.store.access("write to"):
+            return list(self._merge_each(fragment_ids))
+
+    def _merge_each(self, fragment_ids: Sequence[int]) -> Iterator[Merged]:
         low, high = min(fragment_ids) << 32, (max(fragment_ids) + 1) << 32
         between = f"{PINNED_ADDRESS} >= {low} AND {PINNED_ADDRESS} < {high}"
         index = (
@@ -71,13 +70,13 @@ class Merge:
             yield self._merge(fragment_id, targets[part], places[part])
 
     def _merge(self, fragment_id: int, targets: Addresses, places: Addresses) -> Merged:
-        fragment, footprint = self.head.open().get_fragment(fragment_id), bitmap(targets & OFFSET_MASK)
+        fragment, chosen = self.head.open().get_fragment(fragment_id), _bitmap(targets & OFFSET_MASK)
         live = targets[:0] if fragment is None else live_addresses(fragment)
         remain = np.isin(targets, live)
         if not remain.all() and (self.moved_from is None or fragment_id in self.moved_from):
             raise self._stale("have been updated or compacted")
         if fragment is None:
-            return Merged(fragment_id, None, None, [], 0, [], b"", footprint)
+            return Merged(fragment_id, None, None, [], 0, [], b"", chosen)
         self._require_same_inputs(fragment, targets[remain], places[remain])
 
         at = np.searchsorted(targets, live).clip(max=len(targets) - 1)
@@ -93,24 +92,29 @@ class Merge:
             for f in fields
         ]
         batches = (
-            pa.record_batch([conform_column(assembled.columns[f.name], f) for f in schema], schema=schema)
+            pa.record_batch([self._stored(assembled.columns[f.name], f) for f in schema], schema=schema)
             for assembled in Assembler(outputs).assemble(rows.to_batches(_BATCH_ROWS))
         )
-        with passing_errors_on(schema, batches, self.head.location) as reader:
+        with passing_errors_on(schema, batches, self.head.store) as reader:
             updated, modified, *offsets = fragment.update_columns_from_stream(reader, with_offsets=True)
         before = {file.path for file in fragment.data_files()}
         new = [file for file in updated.files if file.path not in before]
         size = sum(file.file_size_bytes or 0 for file in new)
         return Merged(
             fragment_id,
-            state_of(fragment),
+            state_of(fragment.metadata),
             updated,
             [f.path for f in new],
             size,
             modified,
             offsets[0],
-            footprint,
+            chosen,
         )
+
+    def _stored(self, array: pa.Array, field: pa.Field) -> pa.Array:
+        array = conform_column(array, field)
+        require_storable(array, field, self.head.open().data_storage_version)
+        return array
 
     def _require_same_inputs(
         self, fragment: lance.LanceFragment, addresses: Addresses, places: Addresses
@@ -144,8 +148,10 @@ def _is_safe(pinned: pa.Array, head: pa.Array, new: pa.Array | None = None) -> b
     return same_values(head.filter(had_value), pinned.filter(had_value)) or same_values(head, new)
 
 
-def state_of(fragment: lance.LanceFragment | None) -> str | None:
-    return None if fragment is None else digest(fragment.metadata.to_json())
+def _bitmap(offsets: Addresses) -> str:
+    rows = np.zeros(offsets.max(initial=0) + 1, bool)
+    rows[offsets] = True
+    return bitmap(np.packbits(rows, bitorder="little").tobytes())
 
 
 def _files_of(dataset: lance.LanceDataset, fragment: lance.LanceFragment | None, column: str) -> object:
@@ -153,24 +159,3 @@ def _files_of(dataset: lance.LanceDataset, fragment: lance.LanceFragment | None,
     ids = field_ids(next(field for field in dataset.lance_schema.fields() if field.name() == column))
     paths = [file.path for file in fragment.data_files() if not ids.isdisjoint(file.fields)]
     return ids, paths, str(fragment.metadata.overlays)
-
-
-def moved_from(pinned: lance.LanceDataset, head: lance.LanceDataset) -> frozenset[int] | None:
-    """Tells a row that was deleted, which needs no value, from one that lives on elsewhere."""
-    versions, moved = range(pinned.version + 1, head.version + 1), set()
-    if not set(versions) <= set(history.versions(head)):
-        return None
-    for transaction in map(head.read_transaction, versions):
-        operation = transaction and transaction.operation
-        if operation is None or isinstance(
-            operation, lance.LanceOperation.Overwrite | lance.LanceOperation.Restore
-        ):
-            return None
-        if isinstance(operation, lance.LanceOperation.Update) and operation.new_fragments:
-            moved |= {
-                *operation.removed_fragment_ids,
-                *(fragment.id for fragment in operation.updated_fragments),
-            }
-        elif isinstance(operation, lance.LanceOperation.Rewrite):
-            moved |= {fragment.id for group in operation.groups for fragment in group.old_fragments}
-    return frozenset(moved)

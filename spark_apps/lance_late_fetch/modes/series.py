@@ -1,84 +1,124 @@
-"""Where a target's increments have got to.
+"""Finds where a series of increments has got to in its target.
 
-Each increment's receipt names all source versions that its series has published, so only the last is read.
+Each increment's receipt names all source versions that its series has published, so the last one is enough.
+An increment takes its place in the order after it has seen the one before, so that order is also that of the commits.
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
-import lance
 import pyarrow.compute as pc
 
-from lance_late_fetch.commit.receipt_log import Entry, Ledger, Outcome
-from lance_late_fetch.errors import JobError, TransientError
-from lance_late_fetch.spec.increment import COLUMN
+from lance_late_fetch.commit.receipt_log import Outcome, ReceiptLog
+from lance_late_fetch.errors import TransientError
+from lance_late_fetch.spec.increment import COLUMN, Increment, parse_key, without
 from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.table import history
-from lance_late_fetch.table.cleaned_history import Erased
-
-REBUILD = "rebuild the target, by one run with overwrite=True on a pin without since"
+from lance_late_fetch.spec.receipt_formats import Entry
+from lance_late_fetch.spec.scope import ALL_ROWS_TAG, PartitionScope, is_known_tag, series_tag
+from lance_late_fetch.table.effects import Effect
 
 
-def standing(
-    series: str, target: Location, head: lance.LanceDataset, run: Mapping[str, str | int] | None = None
-) -> Iterator[Receipt]:
-    """The series' increments that `head` has, newest first, and then the last overwrite.
+@dataclass(frozen=True)
+class Position:
+    """The run that a series goes on from: its last increment, or the last overwrite of the target."""
 
-    With `run`, only the increments that it published. Overlapping runs commit in the order in which they
-    started, and all of these overlap.
-    """
-    erased = Erased.of(target)
-    for entry in Ledger(target).newest_first():
-        receipt = entry.receipt
-        is_overwrite = not receipt.partition and not receipt.columns
-        is_wanted = receipt.series == series and run in (None, receipt.run)
-        if (is_overwrite or is_wanted) and _stands(entry, head, erased):
-            yield receipt
-            if is_overwrite:
-                return
+    last: Receipt | None
+    #: Whether a cleanup has erased the proof that the target still has what that run left.
+    is_in_doubt: bool = False
+
+    @property
+    def attempt_id(self) -> str | None:
+        return self.last.attempt_id if self.last else None
 
 
-def require_unmoved(receipt: Receipt, target: Location, head: lance.LanceDataset) -> None:
-    assert receipt.series is not None
-    assert receipt.increment is not None
-    last = next(standing(receipt.series, target, head), None)
-    if (last and last.attempt_id) != receipt.increment["follows"]:
-        raise TransientError(
-            f"Another run has published to {target.uri} since this increment was planned, so nothing was "
-            "published. A retry, or the next run, takes the rows that are still missing."
-        )
+class Series:
+    def __init__(self, name: str, log: ReceiptLog) -> None:
+        self._name, self._log = name, log
 
+    def position(self) -> Position:
+        for entry, outcome in self._standing():
+            return Position(entry.receipt, outcome is Outcome.UNKNOWN and not self._rows_confirm(entry))
+        return Position(None)
 
-def has_unaccounted_rows(head: lance.LanceDataset, series: str) -> bool:
-    """For a series without a receipt: whether the target has rows that no other series wrote."""
-    return any(key is None or key.rsplit(":", 2)[0] == series for key in _keys(head))
+    def increments_of(self, run: Mapping[str, str | int]) -> Iterator[Increment]:
+        """Yields the increments that one task instance has published, newest first."""
+        for entry, _ in self._standing(run):
+            if entry.receipt.increment:
+                yield Increment.from_json(entry.receipt.increment)
 
+    def has_unaccounted_rows(self) -> bool:
+        """For a series without a receipt: whether the target has rows that no other series wrote."""
+        parsed = (key and parse_key(key) for key in self._keys)
+        return any(not key or key[0] == self._name for key in parsed)
 
-def _stands(entry: Entry, head: lance.LanceDataset, erased: Erased) -> bool:
-    """Whether it was committed, and neither a restore nor someone else's overwrite has undone it."""
-    outcome, receipt = entry.settle(head)
-    if outcome is Outcome.UNKNOWN:
-        if not receipt.increment:
-            raise JobError(
-                f"{receipt.author} died at its commit, and a cleanup has since erased whether it overwrote "
-                f"{receipt.target_uri}. To go on, {REBUILD}."
-            )
-        return receipt.increment["key"] in _keys(head)
-    version = receipt.target_version
-    if version is None or version > head.version or erased.has_undone(version):
-        return False
-    for later, made_by in history.ancestry(head, version - 1):
-        if later == version:
-            return made_by is None or receipt.target_commit_id in (None, made_by.uuid)
-        overwrote = made_by is not None and isinstance(made_by.operation, lance.LanceOperation.Overwrite)
-        if history.parent_of(later, made_by) < version or overwrote:
+    def _standing(self, run: Mapping[str, str | int] | None = None) -> Iterator[tuple[Entry, Outcome]]:
+        """Yields the increments that the head has or may have, newest first, and then the last overwrite."""
+        tags = series_tag(self._name), ALL_ROWS_TAG
+        for entry in self._log.newest_first(
+            lambda name: name.scope_tag in tags or not is_known_tag(name.scope_tag)
+        ):
+            is_overwrite = entry.scope == PartitionScope({})
+            is_wanted = entry.receipt.series == self._name and run in (None, entry.receipt.run)
+            if (is_overwrite or is_wanted) and (outcome := self._outcome_if_standing(entry)):
+                yield entry, outcome
+                if is_overwrite:
+                    return
+
+    def _outcome_if_standing(self, entry: Entry) -> Outcome | None:
+        settled, history = self._log.settle(entry), self._log.history
+        version, increment = settled.receipt.target_version, entry.receipt.increment
+        if history is None or not settled.outcome.may_stand:
+            return None
+        if version is None:  # it died at its commit, so only its rows can tell
+            return None if increment and increment["key"] not in self._keys else settled.outcome
+        is_overwritten = any(step.effect is Effect.OVERWRITTEN for step in history.steps(version))
+        return None if is_overwritten else settled.outcome
+
+    def _rows_confirm(self, last: Entry) -> bool:
+        """Whether the target's rows show that no restore has moved the series.
+
+        A restore takes back the newest increments first. So it is enough that the newest one with rows is there,
+        and that none is there that the series has not published.
+        """
+        if not last.receipt.increment:
             return False
-    return True
+        published = Increment.from_json(last.receipt.increment).published
+        spans = [
+            parsed[1] for key in self._keys if key and (parsed := parse_key(key)) and parsed[0] == self._name
+        ]
+        if any(without(span, published) for span in spans):
+            return False
+        for entry, outcome in self._standing():
+            receipt = entry.receipt
+            if outcome is Outcome.COMMITTED or not receipt.increment:
+                return outcome is Outcome.COMMITTED
+            if receipt.rows and not receipt.increment["is_repeat"]:
+                return receipt.increment["key"] in self._keys
+        return not spans
+
+    @cached_property
+    def _keys(self) -> set[str | None]:
+        """The values of the target's `_increment` column."""
+        head = self._log.history.head if self._log.history else None
+        if head is None or COLUMN not in head.schema.names:
+            return {None} if head is not None and head.count_rows() else set()
+        return {key for batch in head.to_batches([COLUMN]) for key in pc.unique(batch[0]).to_pylist()}
 
 
-def _keys(head: lance.LanceDataset) -> Iterator[str | None]:
-    if COLUMN not in head.schema.names:
-        yield from [None] if head.count_rows() else []
-        return
-    for batch in head.to_batches([COLUMN]):
-        yield from pc.unique(batch[0]).to_pylist()
+@dataclass(frozen=True)
+class SeriesAt:
+    """No other run has moved the series since an increment was planned, and no restore has either."""
+
+    series: str
+    follows: str | None
+    #: Whether the user has said where the series is.
+    is_vouched_for: bool
+
+    def check(self, log: ReceiptLog) -> None:
+        position = Series(self.series, log).position()
+        if position.attempt_id != self.follows or (position.is_in_doubt and not self.is_vouched_for):
+            raise TransientError(
+                f"Another run has published to {log.store.uri} since this increment was planned, so nothing was "
+                "published. A retry, or the next run, takes the rows that are still missing."
+            )

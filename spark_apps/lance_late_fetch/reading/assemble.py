@@ -8,12 +8,22 @@ import pyarrow as pa
 
 from lance_late_fetch.arrow.cast import conform_column
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.reading.fetch import NO_ROW, ColumnReader, addresses_of, fetch_batches
+from lance_late_fetch.reading.addresses import NO_ROW, Addresses, addresses_of
+from lance_late_fetch.reading.fetch import ColumnReader, fetch_batches
 from lance_late_fetch.reading.source import Table
-from lance_late_fetch.writing.transform import Rows
 
 #: The light column with each row's address in the first Lance source, if the plan keeps it.
 ROW = "row"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A batch of the result."""
+
+    columns: dict[str, pa.Array]
+    count: int
+    #: Each row's address in the first Lance source, where the plan keeps that.
+    addresses: Addresses | None = None
 
 
 @dataclass(frozen=True)
@@ -35,8 +45,6 @@ class Output:
 
 
 class Assembler:
-    """Turns Spark's batches of light columns and addresses into the result's columns."""
-
     def __init__(self, outputs: Iterable[Output]) -> None:
         self._outputs = list(outputs)
         self._readers: dict[tuple[str, str], ColumnReader] = {

@@ -6,34 +6,33 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import lance
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from lance.file import LanceFileSession
 from numpy.typing import NDArray
 
 from lance_late_fetch.arrow.cast import one_array
 from lance_late_fetch.arrow.types import fixed_width, has_blob, is_list
 from lance_late_fetch.errors import JobError
+from lance_late_fetch.reading.addresses import (
+    ADDRESS,
+    NO_ROW,
+    OFFSET_MASK,
+    Addresses,
+    addresses_of,
+    live_offsets,
+)
 from lance_late_fetch.reading.row_sizes import Sizes, stored_sizes
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.table.parallel import read_each
-
-if TYPE_CHECKING:
-    from lance.lance.schema import LanceField
+from lance_late_fetch.table.fields import field_ids
+from lance_late_fetch.table.store import Store
 
 T = TypeVar("T")
 BlobHandling = Literal["all_binary", "blobs_descriptions"]
 
-#: Row addresses, `fragment id << 32 | physical offset`. NO_ROW stands for null.
-Addresses = NDArray[np.int64]
 Fetched = tuple[slice, list[dict[str, pa.Array]]]
-NO_ROW = -1
-OFFSET_MASK = 0xFFFFFFFF
-ADDRESS = "_rowaddr"
 
 BATCH_BYTES = 32 << 20
 _GROWTH = 16  # a batch has at most this many times the rows of the largest before it
@@ -60,18 +59,17 @@ class ColumnReader:
     def __init__(
         self,
         dataset: lance.LanceDataset,
-        location: Location,
+        store: Store,
         column: str,
         derived: Mapping[str, str] | None = None,
     ) -> None:
         self.column = column
         self.fetched_bytes = 0
-        self._dataset, self.location, self._derived = dataset, location, dict(derived or {})
+        self._dataset, self.store, self._derived = dataset, store, dict(derived or {})
         field = dataset.schema.field(column)
         self._is_blob = has_blob(field)
         self._width = fixed_width(field.type)
         self._field_ids = field_ids(next(f for f in dataset.lance_schema.fields() if f.name() == column))
-        self._files = LanceFileSession(location.uri, location.storage_options, session=dataset.session())
         self._open = lru_cache(_OPEN_FRAGMENTS)(self._open_fragment)
         # Bytes in memory per byte on disk, for each power of two of the size on disk. Zero is unknown.
         self._expansion = np.zeros(_SIZE_CLASSES)
@@ -123,21 +121,20 @@ class ColumnReader:
 
     def _per_fragment(self, work: Callable[[Addresses], T], ordered: Addresses) -> list[T]:
         groups = np.split(ordered, np.flatnonzero(np.diff(ordered >> 32)) + 1)
-        return read_each(self.location, work, groups)
+        with self.store.access("read"):
+            return list(self.store.each(work, groups))
 
     def _open_fragment(self, fragment_id: int) -> _OpenFragment:
         fragment = self._dataset.get_fragment(fragment_id)
         if fragment is None:
-            raise JobError(f"Version {self._dataset.version} of {self.location.uri} has no such row address.")
+            raise JobError(f"Version {self._dataset.version} of {self.store.uri} has no such row address.")
         deleted = np.empty(0, np.int64)
         if fragment.num_deletions:
             gone = np.ones(fragment.physical_rows, bool)
-            gone[live_addresses(fragment) & OFFSET_MASK] = False
+            gone[live_offsets(fragment)] = False
             deleted = np.flatnonzero(gone)
         varies = self._width is None and not self._is_blob
-        sizes = (
-            stored_sizes(self.location, self._files, fragment.metadata, self._field_ids) if varies else None
-        )
+        sizes = stored_sizes(self.store, fragment.metadata, self._field_ids) if varies else None
         return _OpenFragment(fragment, fragment.open_session([self.column], True), deleted, sizes)
 
     def _stored_in(self, addresses: Addresses) -> Sizes:
@@ -164,7 +161,7 @@ class ColumnReader:
     def _checked(self, table: pa.Table, addresses: Addresses) -> pa.Table:
         if not np.array_equal(addresses_of(table[ADDRESS]), addresses):
             raise JobError(
-                f"Version {self._dataset.version} of {self.location.uri} has no row at some address in "
+                f"Version {self._dataset.version} of {self.store.uri} has no row at some address in "
                 f"{addresses[0]} to {addresses[-1]}. An address holds only in the version that it came from."
             )
         return table
@@ -175,7 +172,7 @@ def fetch_batches(
 ) -> Iterator[Fetched]:
     """Cuts the rows into batches, and yields each one's place with what each request read for it."""
     stored = [reader.stored(addresses) for reader, addresses in requests]
-    ahead = 0 if all(reader.location.is_local for reader, _ in requests) else _BATCHES_AHEAD
+    ahead = 0 if all(reader.store.is_local for reader, _ in requests) else _BATCHES_AHEAD
     pending: deque[Future[Fetched]] = deque()
 
     def read(part: slice) -> Fetched:
@@ -191,18 +188,6 @@ def fetch_batches(
             # A value that is read alone may be huge, so nothing is read ahead of it.
             while len(pending) > (ahead if count > 1 and start < rows else 0):
                 yield pending.popleft().result()
-
-
-def addresses_of(column: pa.Array | pa.ChunkedArray) -> Addresses:
-    return np.asarray(column.cast(pa.int64()).fill_null(NO_ROW))
-
-
-def live_addresses(fragment: lance.LanceFragment, limit: int | None = None) -> Addresses:
-    return addresses_of(fragment.to_table([], limit=limit, with_row_address=True)[ADDRESS])
-
-
-def field_ids(field: "LanceField") -> set[int]:
-    return {field.id()}.union(*map(field_ids, field.children()))
 
 
 def _size_class(stored: Sizes) -> NDArray[np.int32]:

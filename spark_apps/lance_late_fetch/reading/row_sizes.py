@@ -15,8 +15,7 @@ from lance.file import LanceFileSession
 from lance.fragment import DataFile, FragmentMetadata
 from numpy.typing import NDArray
 
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.table.parallel import read_each
+from lance_late_fetch.table.store import Store
 
 Sizes = NDArray[np.float32]
 
@@ -32,10 +31,9 @@ class _Page:
     sizes: list[int]
 
 
-def stored_sizes(
-    location: Location, files: LanceFileSession, fragment: FragmentMetadata, field_ids: set[int]
-) -> Sizes:
+def stored_sizes(store: Store, fragment: FragmentMetadata, field_ids: set[int]) -> Sizes:
     """Bytes per physical row, summed over the fields."""
+    files = store.files
     total = np.zeros(fragment.physical_rows, np.float32)
     for data_file in fragment.files:
         if field_ids.isdisjoint(data_file.fields):
@@ -46,7 +44,7 @@ def stored_sizes(
         path = f"data/{data_file.path}"
         for pages in _columns(files, path, data_file, field_ids):
             if pages and sum(page.rows for page in pages) == len(total):
-                total += np.concatenate(read_each(location, partial(_row_sizes, files, path), pages))
+                total += np.concatenate(store.each(partial(_row_sizes, files, path), pages))
             else:  # the items of a list, whose pages do not count rows
                 total += sum(sum(page.sizes) for page in pages) / max(len(total), 1)
     return total

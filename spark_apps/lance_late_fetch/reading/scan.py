@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from lance_late_fetch.arrow.cast import conform
 from lance_late_fetch.arrow.types import is_nanosecond, is_text, plain_type, spark_type
-from lance_late_fetch.changes.added_rows import within
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.reading.fetch import ADDRESS, addresses_of, fetch_batches
+from lance_late_fetch.reading.addresses import ADDRESS, addresses_of, within
+from lance_late_fetch.reading.fetch import fetch_batches
 from lance_late_fetch.reading.source import Column, Table
 from lance_late_fetch.spec.receipt import size_text
 
@@ -82,12 +82,18 @@ class Scan:
     piece_rows: int
     #: The bytes of one row that Spark has the memory for.
     largest_row: int
+    #: None uses no index at all. An index that an old release of Lance has damaged hides rows.
+    ignored_indexes: tuple[str, ...] | None = None
 
     @property
     def schema(self) -> pa.Schema:
         return pa.schema([(f"c{index}", column.type) for index, column in enumerate(self.columns)])
 
     def read(self, task: int) -> Iterator[pa.RecordBatch]:
+        with self.table.store.access("read"):
+            yield from self._read(task)
+
+    def _read(self, task: int) -> Iterator[pa.RecordBatch]:
         heavy = {c.column.name for c in self.columns if c.column and c.is_read_by_address}
         light = sorted({c.column.name for c in self.columns if c.column} - heavy)
         readers = [self.table.reader(name, self._digests(name)) for name in sorted(heavy)]
@@ -144,6 +150,9 @@ class Scan:
             with_row_address=True,
             batch_size=_BATCH_ROWS,
             batch_readahead=2,
+            use_scalar_index=self.ignored_indexes is not None,
+            ignored_scalar_indices=self.ignored_indexes or None,
+            use_stats=False,
         )
         whole, scanners = [], []
         for piece, index in zip(pieces, np.searchsorted(ends, pieces, side="right"), strict=True):
@@ -152,7 +161,8 @@ class Scan:
             if count == 1:
                 whole.append(fragment)
                 continue
-            matches, number = fragment.count_rows(self.filter), int(piece - ends[index]) + count
+            matches = scanner(fragments=[fragment], columns=[]).count_rows()
+            number = int(piece - ends[index]) + count
             start, stop = matches * number // count, matches * (number + 1) // count
             if stop > start:
                 scanners.append(scanner(fragments=[fragment], offset=start, limit=stop - start))

@@ -1,5 +1,6 @@
 """A pinned table, as the planner sees it and as workers open it."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
@@ -9,14 +10,16 @@ import numpy as np
 import pyarrow as pa
 
 from lance_late_fetch.arrow.types import fixed_width, has_blob, survives_spark
-from lance_late_fetch.changes.added_rows import Bounds, added_rows, live_rows
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.reading.fetch import ADDRESS, BATCH_BYTES, ColumnReader, fetch_batches, live_addresses
+from lance_late_fetch.reading.addresses import ADDRESS, live_addresses, live_rows
+from lance_late_fetch.reading.fetch import BATCH_BYTES, ColumnReader, fetch_batches
 from lance_late_fetch.spec.measurements import Files
 from lance_late_fetch.spec.pin import Pin
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.table import pins as tables
-from lance_late_fetch.table.parallel import read_each
+from lance_late_fetch.spec.query import Bounds
+from lance_late_fetch.spec.table import TableRef
+from lance_late_fetch.table.fragments import require_distinct_ids
+from lance_late_fetch.table.pins import open_pinned
+from lance_late_fetch.table.store import Store
 
 HEAVY_BYTES = 256
 _SAMPLED_FRAGMENTS = 3
@@ -30,18 +33,14 @@ class Table:
     """All that a worker needs to open a source."""
 
     pin: Pin
-    location: Location
+    store: Store
     #: Where the rows are, if the pin exposes only those added since a version.
     added: Bounds | None = None
 
-    @classmethod
-    def of(cls, pin: Pin, location: Location) -> "Table":
-        return cls(pin, location, added_rows(pin, location))
-
     def open(self) -> lance.LanceDataset:
         if self.pin.commit_id is None:  # nothing would tell a cached table from a recreated one
-            return tables.open_pinned(self.pin, self.location)
-        return _open_cached(self.pin, tuple(self.location.options.items()))
+            return open_pinned(self.pin, self.store)
+        return _open_cached(self.pin, self.store.table, tuple(self.store.options.items()))
 
     def fragment_rows(self) -> tuple[np.ndarray, np.ndarray]:
         """The fragments' ids and physical rows, listed once per process rather than once per task."""
@@ -50,12 +49,12 @@ class Table:
         return ids[wanted], rows[wanted]
 
     def reader(self, column: str, derived: dict[str, str] | None = None) -> ColumnReader:
-        return ColumnReader(self.open(), self.location, column, derived)
+        return ColumnReader(self.open(), self.store, column, derived)
 
 
 @lru_cache(16)
-def _open_cached(pin: Pin, options: tuple[tuple[str, str], ...]) -> lance.LanceDataset:
-    return tables.open_pinned(pin, Location(pin.uri, dict(options)))
+def _open_cached(pin: Pin, table: TableRef, options: tuple[tuple[str, str], ...]) -> lance.LanceDataset:
+    return open_pinned(pin, Store(table, dict(options)))
 
 
 @lru_cache(16)
@@ -93,23 +92,45 @@ class Column:
 
 
 class Source:
-    def __init__(self, name: str, table: Table, always_heavy: Iterable[str] = ()) -> None:
+    def __init__(self, name: str, table: Table) -> None:
         self.name, self.table = name, table
-        dataset = tables.open_pinned(table.pin, table.location)
+        dataset = open_pinned(table.pin, table.store)
+        self.metadata: dict[bytes, bytes] = dataset.schema.metadata or {}
+        require_distinct_ids(dataset, table.pin.uri)
         rows = live_rows(dataset, table.added)
         self.fragments, self.rows = list(rows), sum(rows.values())
-        survey = np.concatenate(
-            [np.empty(0, np.int64), *read_each(table.location, _survey, _telling(self.fragments))]
-        )
-        columns = read_each(table.location, partial(self._describe, survey), list(dataset.schema))
+        survey = np.concatenate([np.empty(0, np.int64), *table.store.each(_survey, _telling(self.fragments))])
+        columns = table.store.each(partial(self._describe, survey), list(dataset.schema))
         self.columns = {column.name: column for column in columns}
-        for wanted in always_heavy:
-            for column in self.named(wanted):
-                self.columns[column.name] = replace(column, is_heavy=True)
+
+    def variant(self, name: str, always_heavy: Iterable[str]) -> "Source":
+        """Returns the same source under a name, with some columns counted as heavy whatever their size."""
+        source = copy.copy(self)
+        source.name, source.columns = (
+            name,
+            {n: replace(column, source=name) for n, column in self.columns.items()},
+        )
+        for column in (column for wanted in always_heavy for column in source.named(wanted)):
+            source.columns[column.name] = replace(column, is_heavy=True)
+        return source
 
     def named(self, name: str) -> list[Column]:
         """The columns that `html` or `crawl.html` means."""
         return [c for c in self.columns.values() if name.lower() in (c.label.lower(), c.name.lower())]
+
+    @cached_property
+    def indexes(self) -> dict[str, list[str]]:
+        """The table's indexes, each with the columns that it covers."""
+        with self.table.store.access("read"):
+            described = self.table.open().describe_indices()
+        return {index.name: index.field_names for index in described if not index.name.startswith("__")}
+
+    def untrusted_indexes(self, trusted: Iterable[str]) -> list[str]:
+        """Returns the indexes that are not among `trusted`, which are named as `ds_idx` or `crawl.ds_idx`."""
+        names = {name.lower() for name in trusted}
+        return [
+            name for name in self.indexes if names.isdisjoint({name.lower(), f"{self.name}.{name}".lower()})
+        ]
 
     def key_at(self, address: int) -> str:
         """The first light column of a row, by which people can find it."""
@@ -143,7 +164,7 @@ class Source:
         return Column(self.name, field, average, average > HEAVY_BYTES or stored.max() > _HUGE_VALUE)
 
 
-def fragments_of(table: str, fragments: Sequence[lance.LanceFragment]) -> Files:
+def files_of(table: str, fragments: Sequence[lance.LanceFragment]) -> Files:
     return Files(table, len(fragments), sum(map(_size, fragments)))
 
 
@@ -152,7 +173,7 @@ def _size(fragment: lance.LanceFragment) -> int:
 
 
 def _survey(fragment: lance.LanceFragment) -> np.ndarray:
-    return live_addresses(fragment, _SURVEYED_ROWS)
+    return live_addresses(fragment)[:_SURVEYED_ROWS]
 
 
 def _telling(fragments: list[lance.LanceFragment]) -> list[lance.LanceFragment]:

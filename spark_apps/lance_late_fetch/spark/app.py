@@ -1,9 +1,9 @@
-"""The driver process."""
+"""The driver process that spark-submit starts."""
 
 import contextlib
+import json
 import logging
 import os
-import pickle
 import sys
 import threading
 import time
@@ -12,14 +12,17 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from importlib.resources import files
+from types import ModuleType
 
-from lance_late_fetch import driver_protocol as handover
-from lance_late_fetch import events
+from lance_late_fetch import driver_protocol
 from lance_late_fetch.catalyst.launch import submitted_conf
-from lance_late_fetch.errors import STORE_ERRORS, JobError, LateFetchError, TransientError, brief
+from lance_late_fetch.driver_protocol import emit
+from lance_late_fetch.errors import JobError, LateFetchError, TransientError, brief
 from lance_late_fetch.spark.session import start_session
 from lance_late_fetch.spec.job import Job
-from lance_late_fetch.spec.table import Location, redact
+from lance_late_fetch.spec.query import Query
+from lance_late_fetch.spec.secrets import Credentials, redact
+from lance_late_fetch.supported import REQUIREMENTS, require_supported_pylance
 
 _WATCH_SECONDS = 0.1
 
@@ -27,34 +30,51 @@ _WATCH_SECONDS = 0.1
 def main() -> int:
     threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
     warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")
-    job: Job = pickle.loads(files("lance_late_fetch").joinpath(handover.JOB_FILE).read_bytes())
-    conf, sealed = submitted_conf(withheld=handover.SECRETS_PROPERTY)
-    credentials = handover.unseal(sealed or os.environ.pop(handover.SECRETS_VARIABLE))
+    archive = files("lance_late_fetch")
+    request = json.loads(archive.joinpath(driver_protocol.REQUEST_FILE).read_bytes())
+    conf, pad_on_a_cluster = submitted_conf(withheld=driver_protocol.SECRETS_PROPERTY)
+    credentials = driver_protocol.join_secrets(
+        archive.joinpath(driver_protocol.SECRETS_FILE).read_bytes(),
+        pad_on_a_cluster or os.environ.pop(driver_protocol.SECRETS_VARIABLE),
+    )
     _log_as_events(credentials.secrets)
+    jobs = [Job.from_json(data) for data in request.get("jobs", ())]
     try:
         with ThreadPoolExecutor(1) as pool:  # Lance and Arrow load while the JVM starts Spark
-            loading = pool.submit(import_module, "lance_late_fetch.spark.run")
+            loading = pool.submit(_load_engine)
             spark = start_session(conf)
         engine = loading.result()
-        if job.target is None:
-            events.emit("explanation", engine.explain(spark, job.query, credentials).to_json())
-        else:
-            receipt = engine.run(spark, job.query, job.target, job.attempt, credentials, for_report=True)
-            events.emit("receipt", receipt.to_json())
-    except Exception as error:  # noqa: BLE001  Whatever it is, the launcher must hear it, without secrets.
+        if "explain" in request:
+            emit(
+                "explanation",
+                engine.explain(spark, Query.from_json(request["explain"]), credentials).to_json(),
+            )
+        while jobs:
+            engine.InSession(spark, for_report=True).launch(jobs[0], credentials)
+            del jobs[0]
+    except Exception as error:  # noqa: BLE001  Whatever it is, the launcher must hear of it, without secrets.
         if not isinstance(error, LateFetchError):
             print(redact(traceback.format_exc(), credentials.secrets))
-        known = _diagnosed(error)
-        failure = {"message": redact(str(known), credentials.secrets), "retryable": known.retryable}
-        events.emit("failure", failure)
-        if sealed and job.target is not None:
-            with contextlib.suppress(*STORE_ERRORS, ImportError):
-                from lance_late_fetch.commit.receipt_log import Ledger
-
-                ledger = Ledger(Location(job.target.uri, credentials.target))
-                ledger.put(handover.failure_path(job.attempt.run_key), failure)
+        failure = driver_protocol.error_to_json(_diagnosed(error), credentials)
+        emit("failure", failure)
+        if pad_on_a_cluster and jobs:
+            _leave_failure(jobs[0], credentials, failure)
         return 1
     return 0
+
+
+def _load_engine() -> ModuleType:
+    require_supported_pylance("Spark's driver")
+    return import_module("lance_late_fetch.spark.run")
+
+
+def _leave_failure(job: Job, credentials: Credentials, failure: dict[str, object]) -> None:
+    """A driver on a cluster cannot print to its launcher, so it leaves its error in the target."""
+    with contextlib.suppress(LateFetchError, ImportError):
+        from lance_late_fetch.table import layout
+        from lance_late_fetch.table.store import Store
+
+        Store(job.target.table, credentials.target).write_json(layout.failure(job.attempt.run_key), failure)
 
 
 def _diagnosed(error: Exception) -> LateFetchError:
@@ -63,14 +83,14 @@ def _diagnosed(error: Exception) -> LateFetchError:
     if isinstance(error, ModuleNotFoundError):
         return JobError(
             f"The Python of Spark's driver ({sys.executable}) has no module {error.name!r}. "
-            "Install pylance and pyarrow there, or set spark.pyspark.driver.python."
+            f"Run `pip install {REQUIREMENTS}` there, or set spark.pyspark.driver.python."
         )
     lines = [line for line in brief(error).splitlines() if not line.startswith("\t")]
     return TransientError(f"{type(error).__name__}: {' '.join(lines[:3])}")
 
 
 def _exit_with(parent: int) -> None:
-    """Without this, a driver whose JVM was killed could still commit."""
+    """Ends this process when the JVM has ended. Otherwise a driver whose JVM was killed could still commit."""
     while os.getppid() == parent:
         time.sleep(_WATCH_SECONDS)
     os._exit(1)
@@ -79,7 +99,7 @@ def _exit_with(parent: int) -> None:
 def _log_as_events(secrets: list[str]) -> None:
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            events.emit("log", {"level": record.levelno, "message": redact(record.getMessage(), secrets)})
+            emit("log", {"level": record.levelno, "message": redact(record.getMessage(), secrets)})
 
     logger = logging.getLogger("lance_late_fetch")
     logger.setLevel(logging.INFO)

@@ -9,17 +9,20 @@ from pyspark.sql import DataFrame, Row, SparkSession, functions
 
 from lance_late_fetch.arrow.types import is_bytes, is_text, plain_type, spark_type
 from lance_late_fetch.catalyst import leaves
+from lance_late_fetch.changes.changed_rows import Selection
 from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.reading.assemble import ROW
 from lance_late_fetch.reading.source import Source, Table
 from lance_late_fetch.spark.plan import plan_frame
 from lance_late_fetch.spec.checks import Checks
-from lance_late_fetch.spec.job import quoted
-from lance_late_fetch.writing.destination import find_name
+from lance_late_fetch.spec.query import quoted
+from lance_late_fetch.table.columns import find_name
 
 log = logging.getLogger(__name__)
 
 _EXAMPLES = 5
+#: The name of the staged rows in messages. A job may call one of its own sources "result".
+_RESULT = "the result"
 
 
 @dataclass(frozen=True)
@@ -47,14 +50,15 @@ def require_columns(checks: Checks, names: Sequence[str]) -> None:
 
 def run_checks(
     spark: SparkSession, checks: Checks, staged: Table, others: dict[int, Source], fanout: Fanout | None
-) -> None:
-    """`others` are the job's sources, which a predicate may use in a subquery."""
+) -> list[tuple[str, Selection]]:
+    """Raises if a check fails. Returns what was read of `others`, the job's sources, which a predicate may use."""
     spark.sparkContext.setJobDescription("Check")
     result = _Result(spark, staged, checks, others)
     failures = [*_bounds(checks, result.source.rows, fanout), *result.failures()]
     if failures:
         raise JobError("\n".join(["A check failed, so nothing was published.", *failures]))
     log.info("All checks passed.")
+    return result.reads
 
 
 def _bounds(checks: Checks, rows: int, fanout: Fanout | None) -> Iterator[str]:
@@ -74,7 +78,8 @@ def _bounds(checks: Checks, rows: int, fanout: Fanout | None) -> Iterator[str]:
 
 class _Result:
     def __init__(self, spark: SparkSession, staged: Table, checks: Checks, others: dict[int, Source]) -> None:
-        self.source, self._checks = Source("result", staged), checks
+        self.source, self._checks = Source(_RESULT, staged), checks
+        self.reads: list[tuple[str, Selection]] = []
         rdd_id, self._frame = leaves.stand_in(spark, self.source)
         self._stand_ins = {**others, rdd_id: self.source}
         light = [name for name, column in self.source.columns.items() if not column.by_address]
@@ -135,4 +140,5 @@ class _Result:
             raise JobError(
                 f"A check would shuffle {', '.join(shuffled)}. Compare a hash, such as md5, in its place."
             )
+        self.reads += plan.reads
         return plan.light.collect()

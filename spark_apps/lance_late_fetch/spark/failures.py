@@ -8,11 +8,11 @@ import pyspark
 from py4j.protocol import Py4JError, Py4JJavaError
 from pyspark.errors import AnalysisException, PySparkException, PythonException
 
+from lance_late_fetch import errors
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError
+from lance_late_fetch.supported import REQUIREMENTS
 
-_OWN_ERROR = re.compile(
-    r"^lance_late_fetch\.errors\.(JobError|TransientError): (.*?)(?=\n\n\tat |\n\tat |\Z)", re.M | re.S
-)
+_OWN_ERROR = re.compile(r"^lance_late_fetch\.errors\.(\w+): (.*?)(?=\n\n\tat |\n\tat |\Z)", re.M | re.S)
 _MISSING_MODULE = re.compile(r"No module named '(lance|pyarrow|numpy)'")
 _SQL_STATE = re.compile(r"SQLSTATE: (\w\w)")
 #: The classes of SQLSTATE that blame the query or the data: syntax, values, cardinality, raise_error.
@@ -38,10 +38,10 @@ def diagnosed() -> Iterator[None]:
 def _diagnose(error: PySparkException | Py4JJavaError) -> LateFetchError:
     text = str(error)
     if own := _OWN_ERROR.search(text):
-        return (JobError if own[1] == "JobError" else TransientError)(own[2].strip())
+        return (TransientError if getattr(errors, own[1]).retryable else JobError)(own[2].strip())
     if missing := _MISSING_MODULE.search(text):
         return JobError(
-            f"The Python of Spark's workers has no module {missing[1]!r}. Install pylance and pyarrow on "
+            f"The Python of Spark's workers has no module {missing[1]!r}. Run `pip install {REQUIREMENTS}` on "
             "every worker, or point spark.pyspark.python at an interpreter that has them."
         )
     if isinstance(error, AnalysisException):

@@ -1,6 +1,7 @@
-"""From a job's sources and its SQL or function to a plan."""
+"""Opens a job's sources, and builds the DataFrame of its SQL or its function over them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from py4j.protocol import Py4JJavaError
@@ -8,51 +9,79 @@ from pyspark.errors import PythonException
 from pyspark.sql import DataFrame, SparkSession
 
 from lance_late_fetch import user_code
-from lance_late_fetch.catalyst import leaves, statement
+from lance_late_fetch.catalyst import leaves, metrics, statement
+from lance_late_fetch.changes.added_rows import added_rows
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.source import Source, Table
 from lance_late_fetch.spark.parquet import Listing, read_parquet, size_batches
 from lance_late_fetch.spark.scans import runnable_stand_in
-from lance_late_fetch.spec.job import Credentials, Parquet, Query, digest, quoted
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.spec.hashing import digest
+from lance_late_fetch.spec.pin import Pin
+from lance_late_fetch.spec.query import Bounds, Parquet, Query, quoted
+from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.table.store import Store
 
 
 @dataclass(frozen=True)
 class Inputs:
     #: The query's result, over stand-ins.
     frame: DataFrame
+    #: Each Lance source under the id of its stand-in.
     stand_ins: dict[int, Source]
-    #: For the receipt.
-    described: dict[str, dict[str, Any]]
-    listings: dict[str, Listing]
+    #: The files of each Parquet source.
+    listings: dict[str, Listing] = field(default_factory=dict)
+    #: For each stand-in on which the user's code can run actions: the first Spark job that could have.
+    first_jobs: Mapping[int, int] = field(default_factory=dict)
+    #: The sources that reach the frame through the library's `fetch`.
+    fetched: Sequence[Source] = ()
+
+    @property
+    def sources(self) -> list[Source]:
+        return list({source.name: source for source in (*self.stand_ins.values(), *self.fetched)}.values())
+
+    def was_read_outside_the_plan(self, name: str) -> bool:
+        """Whether an action, a cache or `fetch` has read a source. Nothing tells which of its rows they used."""
+        return any(source.name == name for source in self.fetched) or any(
+            self.stand_ins[rdd_id].name == name
+            and metrics.has_run(self.frame.sparkSession, rdd_id, first_job)
+            for rdd_id, first_job in self.first_jobs.items()
+        )
+
+
+def describe_files(uri: str, listing: Listing) -> dict[str, Any]:
+    """Returns a Parquet source as the receipt names it."""
+    return {"uri": uri, "files": len(listing), "files_hash": digest(listing)}
+
+
+def open_table(pin: Pin, store: Store, known_rows: Bounds | None = None) -> Table:
+    return Table(pin, store, added_rows(pin, store) if known_rows is None else known_rows)
 
 
 def open_inputs(
     spark: SparkSession, query: Query, credentials: Credentials, recorded: dict[str, Listing]
 ) -> Inputs:
+    """`recorded` has the Parquet files that an earlier try has read."""
     if query.sql is not None:
         statement.require_query(spark, query.sql)
-    frames, stand_ins, described, listings = {}, {}, {}, {}
+    frames, stand_ins, listings = {}, {}, {}
     for name, given in query.sources.items():
         if isinstance(given, Parquet):
             frames[name], listings[name] = read_parquet(spark, given, recorded.get(name))
-            described[name] = {
-                "uri": given.uri,
-                "files": len(listings[name]),
-                "files_hash": digest(listings[name]),
-            }
         else:
-            table = Table.of(given, Location(given.uri, credentials.sources.get(name, {})))
-            source = Source(name, table, query.require_late)
-            rdd_id, frames[name] = (runnable_stand_in if query.job else leaves.stand_in)(spark, source)
-            stand_ins[rdd_id], described[name] = source, given.to_json()
+            table = open_table(
+                given, Store(given.table, credentials.sources.get(name, {})), query.added_rows.get(name)
+            )
+            source = Source(name, table).variant(name, query.require_late)
+            rdd_id, frames[name] = (
+                runnable_stand_in(spark, source) if query.job else leaves.stand_in(spark, source)
+            )
+            stand_ins[rdd_id] = source
         frames[name].createOrReplaceTempView(quoted(name))
     size_batches(spark, list(listings.values()))
-    if query.job is not None:
-        frame = _call(query.job, {**frames, **query.parameters})
-    else:
-        frame = spark.sql(query.sql or "", args=dict(query.parameters))
-    return Inputs(frame, stand_ins, described, listings)
+    if query.job is None:
+        return Inputs(spark.sql(query.sql or "", args=dict(query.parameters)), stand_ins, listings)
+    first_jobs = dict.fromkeys(stand_ins, metrics.next_job(spark))
+    return Inputs(_call(query.job, {**frames, **query.parameters}), stand_ins, listings, first_jobs)
 
 
 def _call(job: str, arguments: dict[str, Any]) -> DataFrame:

@@ -7,12 +7,11 @@ from dataclasses import replace
 from pyspark.sql import DataFrame
 
 from lance_late_fetch.catalyst import metrics
-from lance_late_fetch.reading.source import Source, fragments_of
+from lance_late_fetch.reading.source import Source, files_of
 from lance_late_fetch.spark.inputs import Inputs
 from lance_late_fetch.spark.plan import Plan
 from lance_late_fetch.spec.measurements import Files, LateColumn, Measurements, Scanned, Stage
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.table.pins import open_if_exists
+from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.fragments import Staged
 
 FETCH_AND_WRITE = "Fetch and write"
@@ -24,12 +23,12 @@ def measure(
     stages: list[Stage],
     written: DataFrame | None,
     staged: Sequence[Staged],
-    target: Location,
+    target: Store,
 ) -> Measurements:
     """`written` is the DataFrame that staged the rows, if the run came that far."""
-    sources = [source for source in inputs.stand_ins.values() if source.name in dict(plan.scanned.steps)]
-    head = open_if_exists(target)
-    own = [] if head is None else [fragments_of("the target", head.get_fragments())]
+    sources = [source for source in inputs.sources if source.name in dict(plan.scanned.steps)]
+    head = target.open()
+    own = [] if head is None else [files_of("the target", head.get_fragments())]
     # The write's job has the stages before it too, as far as no count has run them.
     last = max(
         (n for n, stage in enumerate(stages) if stage.name == FETCH_AND_WRITE and not stage.shuffle_bytes),
@@ -49,7 +48,7 @@ def measure(
             for n, s in enumerate(stages)
         ],
         joins=metrics.joins(written) if written is not None and plan.explanation.joins else [],
-        files=[*(fragments_of(source.name, source.fragments) for source in sources), *parquet, *own],
+        files=[*(files_of(source.name, source.fragments) for source in sources), *parquet, *own],
         query_rows=None if written is None else sum(task.rows_received for task in staged),
         written_rows=None if written is None else sum(task.rows_produced for task in staged),
         fetched_bytes=sum(task.fetched_bytes for task in staged),

@@ -6,7 +6,7 @@ from pyspark.sql.types import ArrayType, MapType, StructType
 
 from lance_late_fetch.catalyst import files
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.spec.job import Parquet
+from lance_late_fetch.spec.query import Parquet
 
 #: File → its size and time of change.
 Listing = dict[str, list[int]]

@@ -15,15 +15,16 @@ from lance_late_fetch.catalyst import physical, statement
 from lance_late_fetch.catalyst.bind import Need
 from lance_late_fetch.catalyst.physical import Physical
 from lance_late_fetch.catalyst.rewrite import ResultColumn, Rewritten, rewrite
+from lance_late_fetch.changes.changed_rows import Selection
 from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.reading.assemble import Lookup, Output
 from lance_late_fetch.reading.scan import Form, ScanColumn
 from lance_late_fetch.reading.source import Column, Source
 from lance_late_fetch.spark.parquet import why_not_vectorised
 from lance_late_fetch.spark.scans import build_scan
-from lance_late_fetch.spark.task_counters import Tally
+from lance_late_fetch.spark.task_counters import TaskCounters
 from lance_late_fetch.spec.explanation import Explanation, ScanSummary
-from lance_late_fetch.writing.destination import require_distinct
+from lance_late_fetch.table.columns import require_distinct
 
 
 @dataclass(frozen=True)
@@ -43,23 +44,26 @@ class Plan:
     most_rows: float
     explanation: Explanation
     #: What the scans have read, by source.
-    scanned: Tally
-
-    @property
-    def fields(self) -> tuple[pa.Field, ...]:
-        return tuple(output.field for output in self.outputs)
+    scanned: TaskCounters
+    #: The result's columns, with the schema metadata that it inherits from its sources.
+    schema: pa.Schema
+    #: The rows and columns that each scan reads, with its source's name.
+    reads: list[tuple[str, Selection]]
 
 
 def plan_frame(
     frame: DataFrame,
     stand_ins: Mapping[int, Source],
     require_late: Sequence[str] = (),
+    trust_indexes: Sequence[str] = (),
     rows_of: Source | None = None,
 ) -> Plan:
     require_distinct(frame.columns)
-    scanned = Tally(frame.sparkSession)
-    rewritten = rewrite(frame, stand_ins, partial(build_scan, frame.sparkSession, tally=scanned), rows_of)
+    scanned = TaskCounters(frame.sparkSession)
     sources = {source.name: source for source in stand_ins.values()}
+    _require_indexes(trust_indexes, sources)
+    build = partial(build_scan, frame.sparkSession, counters=scanned, trust_indexes=trust_indexes)
+    rewritten = rewrite(frame, stand_ins, build, rows_of)
     outputs = []
     widths: dict[str, float] = {}
     labels = {}
@@ -77,6 +81,9 @@ def plan_frame(
         for part in statement.unrepeatable_parts(frame)
     ]
     warnings += [why_not_vectorised(frame.sparkSession, schema) for schema in facts.row_by_row]
+    warnings += dict.fromkeys(
+        text for need in rewritten.needs for text in _unused_indexes(need, trust_indexes)
+    )
     explanation = _explain(rewritten, facts, warnings)
     _require_late(require_late, sources, explanation)
     return Plan(
@@ -92,7 +99,55 @@ def plan_frame(
         else math.prod(max(need.source.rows, 1) for need in rewritten.needs),
         explanation=explanation,
         scanned=scanned,
+        schema=pa.schema(
+            [output.field for output in outputs], _inherited_metadata(rewritten, outputs, sources)
+        ),
+        reads=[(need.source.name, _selection(need, outputs)) for need in rewritten.needs],
     )
+
+
+def _selection(need: Need, outputs: Sequence[Output]) -> Selection:
+    scanned = {wanted.column.name for wanted in need.columns if wanted.column}
+    fetched = {
+        lookup.column for output in outputs for lookup in output.lookups if lookup.table is need.source.table
+    }
+    return Selection(tuple(sorted(scanned | fetched)), " AND ".join(need.filters) or None)
+
+
+def _inherited_metadata(
+    rewritten: Rewritten, outputs: Sequence[Output], sources: Mapping[str, Source]
+) -> dict[bytes, bytes]:
+    """Returns the schema metadata of the sources whose columns are passed through, where they agree.
+
+    Such metadata often describes the columns, so it is left out if one of their names now has another type.
+    """
+    values: dict[bytes, set[bytes]] = {}
+    for source in map(
+        sources.__getitem__, {origin.source for column in rewritten.columns for origin in column.origins}
+    ):
+        namesakes = [(output.field, source.columns.get(output.field.name)) for output in outputs]
+        if all(column is None or column.field.type == field.type for field, column in namesakes):
+            for key, value in source.metadata.items():
+                values.setdefault(key, set()).add(value)
+    return {key: found.pop() for key, found in values.items() if len(found) == 1}
+
+
+def _require_indexes(trusted: Sequence[str], sources: Mapping[str, Source]) -> None:
+    for name in trusted:
+        if all(len(source.untrusted_indexes([name])) == len(source.indexes) for source in sources.values()):
+            known = [index for source in sources.values() for index in source.indexes]
+            raise JobError(f"trust_indexes names {name!r}, which no source has. {choices(name, known)}")
+
+
+def _unused_indexes(need: Need, trusted: Sequence[str]) -> list[str]:
+    source = need.source
+    return [
+        f"The index {name} of {source.name} is not used, because an index that an older release of Lance has "
+        f"written can hide rows. If pylance 15 has built it and no older release writes to the table, set "
+        f"trust_indexes=[{name!r}] (--trust-index)."
+        for name in (source.untrusted_indexes(trusted) if need.filters else ())
+        if any(f"`{column}` " in text for column in source.indexes[name] for text in need.filters)
+    ]
 
 
 def _result_field(column: ResultColumn, data_type: DataType) -> pa.Field:

@@ -6,15 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
-from py4j.protocol import Py4JError
 from pyspark.sql import SparkSession
 
 from lance_late_fetch.catalyst import metrics
 from lance_late_fetch.catalyst.metrics import RunningStage
-from lance_late_fetch.spark.task_counters import Tally
+from lance_late_fetch.spark.task_counters import TaskCounters
 from lance_late_fetch.spec.receipt import size_text
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.writing.task_progress import Beacon
+from lance_late_fetch.table.store import Store
+from lance_late_fetch.writing.task_progress import TaskProgress
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +21,9 @@ SECONDS_APART = 10.0
 
 
 class Progress:
-    def __init__(self, spark: SparkSession, attempt_id: str, scans: Tally, target: Location) -> None:
+    def __init__(self, spark: SparkSession, attempt_id: str, scans: TaskCounters, target: Store) -> None:
         self._spark, self._attempt_id, self._scans = spark, attempt_id, scans
-        self.beacon, self._writes = Beacon(target, attempt_id, SECONDS_APART / 2), Tally(spark)
+        self.of_tasks, self._writes = TaskProgress(target, attempt_id, SECONDS_APART / 2), TaskCounters(spark)
         self.record_write = self._writes.recorder("write", 0)
         self._written: dict[int, tuple[int, int]] = {}
         self._is_writing = False
@@ -36,7 +35,7 @@ class Progress:
 
         def report() -> None:
             while not stopped.wait(SECONDS_APART):
-                with suppress(Py4JError):  # the job's own thread says what became of Spark
+                with suppress(Exception):  # no figure may disturb the job, whose own thread sees any failure
                     for stage in metrics.running_stages(self._spark, self._attempt_id):
                         log.info("%s", self._line(stage))
 
@@ -76,7 +75,7 @@ class Progress:
 
     def _written_so_far(self) -> tuple[int, int]:
         finished = {task: counts for (_, task), counts in self._writes.by_task().items()}
-        for task, counts in (self.beacon.read() | finished).items():
+        for task, counts in (self.of_tasks.read() | finished).items():
             self._written[task] = max(counts, self._written.get(task, counts))
         return sum(rows for rows, _ in self._written.values()), sum(
             size for _, size in self._written.values()

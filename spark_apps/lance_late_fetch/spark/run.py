@@ -1,64 +1,87 @@
-"""A whole job on a given Spark session."""
+"""What a driver does with a job or a query, on a Spark session that it is given."""
 
 import contextlib
+import logging
 import time
-from dataclasses import asdict
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from pyspark.sql import SparkSession
 
-from lance_late_fetch.commit.receipt_log import FOLDER, Ledger
-from lance_late_fetch.driver_protocol import measurements_path
-from lance_late_fetch.errors import STORE_ERRORS
-from lance_late_fetch.spark.backfill import backfill_columns
+from lance_late_fetch.catalyst import launch
+from lance_late_fetch.commit.loop import commit
+from lance_late_fetch.commit.receipt_log import ReceiptLog
+from lance_late_fetch.errors import LateFetchError
+from lance_late_fetch.modes import dispatch
 from lance_late_fetch.spark.failures import diagnosed
-from lance_late_fetch.spark.inputs import open_inputs
+from lance_late_fetch.spark.inputs import Inputs, open_inputs
 from lance_late_fetch.spark.plan import plan_frame
-from lance_late_fetch.spark.replace import replace_rows
-from lance_late_fetch.spark.staging import Work
+from lance_late_fetch.spark.staging import staging
 from lance_late_fetch.spec.explanation import Explanation
-from lance_late_fetch.spec.job import Attempt, Backfill, Credentials, Query, Target, query_hash
-from lance_late_fetch.spec.measurements import Measurements
+from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.modes import require_fixed_since
+from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.table import layout
+from lance_late_fetch.table.store import Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class InSession:
+    """The launcher that runs a job in this process. A driver can run many jobs by it, one after another."""
+
+    spark: SparkSession
+    #: Whether to leave the figures for a report in the target.
+    for_report: bool = False
+
+    def launch(self, job: Job, credentials: Credentials) -> None:
+        target, path = (
+            Store(job.target.table, credentials.target),
+            layout.parquet_listings(job.attempt.run_key),
+        )
+        has_files = len(job.query.pins) < len(job.query.sources)
+
+        def inputs(session: SparkSession) -> Inputs:
+            recorded = target.read_json(path) if has_files else None
+            opened = open_inputs(session, job.query, credentials, recorded or {})
+            if has_files and recorded is None:
+                target.write_json(path, opened.listings)
+            return opened
+
+        with own_session(self.spark) as session:
+            publish(job, credentials, lambda: inputs(session), for_report=self.for_report)
+        if has_files:
+            with contextlib.suppress(LateFetchError):
+                target.delete(path)
+
+
+def publish(
+    job: Job, credentials: Credentials, inputs: Callable[[], Inputs], *, for_report: bool = False
+) -> Receipt:
+    """Stages and commits a prepared job, unless an earlier start of its driver has done so."""
+    target, started = Store(job.target.table, credentials.target), time.monotonic()
+    if receipt := ReceiptLog(target).receipt_of(job.attempt.run_key):
+        log.info("Try %s of this run has already published.", receipt.try_number)
+        return receipt
+    job = replace(job, attempt=job.attempt.restarted())
+    with diagnosed(), staging(job, inputs(), target, started, for_report=for_report) as stage:
+        return commit(target, dispatch.stage(stage))
 
 
 def explain(spark: SparkSession, query: Query, credentials: Credentials) -> Explanation:
-    with diagnosed():
-        inputs = open_inputs(spark, query, credentials, {})
-        return plan_frame(inputs.frame, inputs.stand_ins, query.require_late).explanation
+    require_fixed_since(query)
+    with diagnosed(), own_session(spark) as session:
+        inputs = open_inputs(session, query, credentials, {})
+        return plan_frame(inputs.frame, inputs.stand_ins, query.require_late, query.trust_indexes).explanation
 
 
-def run(
-    spark: SparkSession,
-    query: Query,
-    target: Target | Backfill,
-    attempt: Attempt,
-    credentials: Credentials,
-    *,
-    for_report: bool = False,
-) -> Receipt:
-    location, started = Location(target.uri, credentials.target), time.monotonic()
-    ledger, listings_path = Ledger(location), f"{FOLDER}/inputs/{attempt.run_key}.json"
-    recorded = ledger.get(listings_path) if len(query.pins) < len(query.sources) else None
-    with diagnosed():
-        inputs = open_inputs(spark, query, credentials, recorded or {})
-        if inputs.listings and recorded is None:
-            ledger.put(listings_path, inputs.listings)
-        work = Work(
-            *(inputs, location, attempt, query_hash(query, target), tuple(credentials.secrets)),
-            require_late=query.require_late,
-            transform=query.transform,
-            checks=target.checks,
-            started=started,
-            on_measured=partial(_leave_measurements, ledger, attempt) if for_report else None,
-        )
-        receipt = backfill_columns(work) if isinstance(target, Backfill) else replace_rows(work, target)
-    if inputs.listings:
-        with contextlib.suppress(*STORE_ERRORS):
-            ledger.files.delete_file(listings_path)
-    return receipt
-
-
-def _leave_measurements(ledger: Ledger, attempt: Attempt, measurements: Measurements) -> None:
-    ledger.put(measurements_path(attempt.id), asdict(measurements))
+@contextlib.contextmanager
+def own_session(spark: SparkSession) -> Iterator[SparkSession]:
+    """Gives a job a copy of the session, so that its views, settings and cached frames end with it."""
+    try:
+        yield launch.copy_of(spark)
+    finally:
+        spark.catalog.clearCache()

@@ -1,6 +1,9 @@
 """Lance scans as DataFrames."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
+from typing import NoReturn
 
 from pyspark.sql import Column as SparkColumn
 from pyspark.sql import DataFrame, SparkSession, functions
@@ -10,13 +13,13 @@ from lance_late_fetch.arrow.types import is_nanosecond, spark_type, survives_spa
 from lance_late_fetch.catalyst import leaves
 from lance_late_fetch.catalyst.bind import Need
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.reading.fetch import ADDRESS
+from lance_late_fetch.reading.addresses import ADDRESS
 from lance_late_fetch.reading.scan import Form, Scan, ScanColumn
 from lance_late_fetch.reading.source import Column, Source
+from lance_late_fetch.spark.shipping import shipped
 from lance_late_fetch.spark.sizing import cores, largest_row, task_count
-from lance_late_fetch.spark.task_counters import Tally
+from lance_late_fetch.spark.task_counters import TaskCounters
 from lance_late_fetch.spark.workers import ScanTask
-from lance_late_fetch.spec.table import secrets_in
 
 _ROW_OVERHEAD_BYTES = 16
 _DERIVED_BYTES = 32
@@ -24,7 +27,9 @@ _PIECES_PER_TASK = 2
 _SMALLEST_PIECE_BYTES = 32 << 20
 
 
-def build_scan(spark: SparkSession, need: Need, tally: Tally | None = None) -> tuple[DataFrame, int]:
+def build_scan(
+    spark: SparkSession, need: Need, counters: TaskCounters | None = None, trust_indexes: Sequence[str] = ()
+) -> tuple[DataFrame, int]:
     """Returns the scan, and how many bytes it hands to Spark at most."""
     for wanted in need.columns:
         _require_readable(wanted)
@@ -43,15 +48,15 @@ def build_scan(spark: SparkSession, need: Need, tally: Tally | None = None) -> t
         tasks,
         math.ceil(piece_rows),
         largest_row(spark),
+        tuple(source.untrusted_indexes(trust_indexes)) if need.filters and trust_indexes else None,
     )
-    record = tally.recorder(source.name, tasks) if tally else None
-    task = ScanTask(scan, tuple(secrets_in(source.table.location.options)), record)
+    record = counters.recorder(source.name, tasks) if counters else None
+    task = shipped(ScanTask(scan, record), source.table.store.secrets)
     schema = from_arrow_schema(scan.schema, prefer_timestamp_ntz=True)
     handed = sum(
         c.column.width if c.column and c.form is Form.VALUE else _DERIVED_BYTES for c in scan.columns
     )
-    # An object is not a plain function, which Spark wants to inspect.
-    frame = spark.range(0, tasks, 1, tasks).mapInArrow(lambda numbers: task(numbers), schema)
+    frame = spark.range(0, tasks, 1, tasks).mapInArrow(task, schema)
     return frame, int(rows * (handed + _ROW_OVERHEAD_BYTES))
 
 
@@ -68,9 +73,12 @@ def _require_readable(wanted: ScanColumn) -> None:
 
 
 def runnable_stand_in(
-    spark: SparkSession, source: Source, with_address: bool = False
+    spark: SparkSession, source: Source, with_address: bool = False, refusal: str | None = None
 ) -> tuple[int, DataFrame]:
-    """A stand-in on which actions work too. They read every column, since nothing plans for them."""
+    """Returns a stand-in on which actions work too. They read every column, because nothing plans for them.
+
+    With a `refusal`, an action fails with that message instead.
+    """
     read: list[ScanColumn] = []
 
     def scanned(form: Form, column: Column | None) -> SparkColumn:
@@ -78,18 +86,24 @@ def runnable_stand_in(
         return functions.col(f"c{len(read) - 1}")
 
     def shown(column: Column) -> SparkColumn:
-        refusal = functions.raise_error(f"Spark cannot hold {column.label} ({column.field.type}) exactly")
+        inexact = functions.raise_error(f"Spark cannot hold {column.label} ({column.field.type}) exactly")
         if is_nanosecond(column.field.type):
-            return functions.when(scanned(Form.NANOS, column) > 0, refusal).otherwise(
+            return functions.when(scanned(Form.NANOS, column) > 0, inexact).otherwise(
                 scanned(Form.MICROS, column)
             )
         if "`" in column.name or not survives_spark(column.field):
-            return refusal.cast(
+            return inexact.cast(
                 from_arrow_type(ScanColumn(Form.VALUE, column).type, prefer_timestamp_ntz=True)
             )
         return scanned(Form.VALUE, column)
 
     columns = [shown(column).alias(name) for name, column in source.columns.items()]
     columns += [scanned(Form.ADDRESS, None).alias(ADDRESS)] if with_address else []
-    scan = leaves.opaque(*build_scan(spark, Need(source, tuple(read), (), None, ())))
-    return leaves.marked(scan.select(*columns))
+    scan, size = build_scan(spark, Need(source, tuple(read), (), None, ()))
+    if refusal:
+        scan = spark.range(1).mapInArrow(shipped(partial(_refuse, refusal), ()), scan.schema)
+    return leaves.marked(leaves.opaque(scan, size).select(*columns))
+
+
+def _refuse(message: str, _: object) -> NoReturn:
+    raise JobError(message)

@@ -1,179 +1,180 @@
-"""What every kind of run does between its plan and its commit: fetch, transform, write and check."""
+"""Runs a planned query on Spark for a mode: fetch, transform, write and check."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, replace
 from functools import cached_property
+from typing import TypeVar
 
-import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from lance_late_fetch.arrow.types import walk
 from lance_late_fetch.catalyst import metrics
+from lance_late_fetch.changes.changed_rows import Selection
 from lance_late_fetch.errors import JobError, brief
-from lance_late_fetch.modes.replace import require_rows
-from lance_late_fetch.reading.assemble import ROW
+from lance_late_fetch.reading.assemble import ROW, Rows
 from lance_late_fetch.reading.source import Table
 from lance_late_fetch.spark import checks as checking
 from lance_late_fetch.spark.failures import diagnosed
-from lance_late_fetch.spark.inputs import Inputs
+from lance_late_fetch.spark.inputs import Inputs, describe_files
 from lance_late_fetch.spark.measure import FETCH_AND_WRITE, measure
 from lance_late_fetch.spark.plan import Plan, plan_frame
 from lance_late_fetch.spark.progress import Progress
 from lance_late_fetch.spark.shuffle import Placed, placed
-from lance_late_fetch.spark.workers import SampleTask, WriteTask, answering, answers, collected
-from lance_late_fetch.spec.checks import Checks
-from lance_late_fetch.spec.job import Attempt
-from lance_late_fetch.spec.measurements import Measurements, Stage
+from lance_late_fetch.spark.sizing import cores
+from lance_late_fetch.spark.workers import MapTask, SampleTask, WriteTask, answering, answers, collected
+from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.measurements import Stage
 from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.table import Location
+from lance_late_fetch.table import layout
+from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.destination import Destination
-from lance_late_fetch.writing.fragments import Staged
-from lance_late_fetch.writing.transform import Rows, Shape, Transform
+from lance_late_fetch.writing.fragments import Staged, require_rows
+from lance_late_fetch.writing.transform import Shape, Transform
 
 log = logging.getLogger(__name__)
 
 _SAMPLED_ROWS = 32
 
-
-@dataclass(frozen=True)
-class Work:
-    """A run, whatever made its DataFrame."""
-
-    inputs: Inputs
-    target: Location
-    attempt: Attempt
-    query_hash: str
-    secrets: tuple[str, ...]
-    require_late: Sequence[str] = ()
-    transform: str | None = None
-    checks: Checks | None = None
-    started: float = field(default_factory=time.monotonic)
-    #: Gets the run's figures before its commit, or when it fails.
-    on_measured: Callable[[Measurements], None] | None = None
+T = TypeVar("T")
+R = TypeVar("R")
 
 
-@dataclass
-class Staging:
-    work: Work
-    plan: Plan
-    transform: Transform | None
-    cleanup: ExitStack
-    progress: Progress
-    staged: list[Staged] = field(default_factory=list)
-    _written: DataFrame | None = None
+class SparkStaging:
+    """Implements `modes.staging.Staging`, which says what each method does."""
+
+    def __init__(self, job: Job, inputs: Inputs, target: Store, started: float, *, for_report: bool) -> None:
+        self.job, self.target, self.cleanup = job, target, ExitStack()
+        self._inputs, self._started, self._for_report = inputs, started, for_report
+        self._spark, self._plan = inputs.frame.sparkSession, _planned(job, inputs)
+        self.sources = {source.name: source.table for source in inputs.sources}
+        self.schema, self.cores = self._plan.schema, cores(self._spark)
+        owner = f"{job.attempt.task_key}-{job.attempt.try_number}"
+        self.transform = (
+            Transform(job.query.transform, tuple(self.schema), owner) if job.query.transform else None
+        )
+        self.progress = Progress(self._spark, job.attempt.id, self._plan.scanned, target)
+        self._secrets = tuple(
+            {s for store in (target, *(t.store for t in self.sources.values())) for s in store.secrets}
+        )
+        self._reads = list(self._plan.reads)
+        self._staged: list[Staged] = []
+        self._written: DataFrame | None = None
 
     @cached_property
-    def rows(self) -> Placed:
-        """Runs the query on first use, so that a result which does not fit its target is refused before."""
-        return self.cleanup.enter_context(placed(self.plan, is_transformed=self.transform is not None))
+    def _rows(self) -> Placed:
+        """Runs the query on first use, so that a result which does not fit its target is refused before that."""
+        return self.cleanup.enter_context(placed(self._plan, is_transformed=self.transform is not None))
 
     def shape(self) -> Shape:
-        """What the transform returns. It is tried on a worker, since the driver may lack its libraries."""
+        # On a worker, because the driver may lack the transform's libraries.
         assert self.transform is not None
-        sample = self.rows.unplaced.limit(_SAMPLED_ROWS).repartition(1)
-        spark, task = sample.sparkSession, SampleTask(self.plan.outputs, self.transform, self.work.secrets)
-        spark.sparkContext.setJobDescription("Try the transform")
+        sample = self._rows.unplaced.limit(_SAMPLED_ROWS).repartition(1)
+        task = SampleTask(self._plan.outputs, self.transform)
+        self._spark.sparkContext.setJobDescription("Try the transform")
         # Spark starts no task for a result that it knows to be empty.
-        shapes: list[Shape] = answers(sample, task) or answers(spark.range(0, 1, 1, 1), lambda _: task([]))
+        shapes: list[Shape] = answers(sample, task, self._secrets) or self.map(
+            task.shape, [()], "Try the transform"
+        )
         return shapes[0]
 
-    def write(self, destination: Destination, transform: Callable[[Rows], Rows] | None) -> None:
-        if self.work.checks:
-            checking.require_columns(self.work.checks, destination.schema.names)
-        rows = self.rows.rows
-        if self.rows.count is not None:
-            log.info("The query gives %s rows. Fetching and writing them.", f"{self.rows.count:,}")
-        rows.sparkSession.sparkContext.setJobDescription(FETCH_AND_WRITE)
-        progress = self.progress
-        frame = answering(
-            rows,
-            WriteTask(
-                self.plan.outputs,
-                destination,
-                self.work.secrets,
-                transform,
-                progress.record_write,
-                progress.beacon,
-            ),
-        )
-        with progress.writing(self.rows.count):
-            self.staged, self._written = collected(frame), frame
-        if self.rows.count is not None:
-            require_rows(self.rows.count, sum(task.rows_received for task in self.staged))
+    def write(self, destination: Destination, transform: Callable[[Rows], Rows] | None) -> list[Staged]:
+        if checks := self.job.target.checks:
+            checking.require_columns(checks, destination.schema.names)
+        rows, progress = self._rows, self.progress
+        if rows.count is not None:
+            log.info("The query gives %s rows. Fetching and writing them.", f"{rows.count:,}")
+        self._spark.sparkContext.setJobDescription(FETCH_AND_WRITE)
+        task = WriteTask(self._plan.outputs, destination, transform, progress.record_write, progress.of_tasks)
+        frame = answering(rows.rows, task, self._secrets)
+        with progress.writing(rows.count):
+            self._staged, self._written = collected(frame), frame
+        if rows.count is not None:
+            require_rows(rows.count, sum(each.rows_received for each in self._staged))
+        return self._staged
 
-    def check(self, checks: Checks, staged: Table) -> None:
-        stand_ins, fanout = self.work.inputs.stand_ins, None
+    def check(self, staged: Table) -> None:
+        checks, stand_ins, fanout = self.job.target.checks, self._inputs.stand_ins, None
+        assert checks is not None
         if checks.max_fanout is not None:
-            fanout = checking.measure_fanout(self.rows.unplaced, next(iter(stand_ins.values())))
+            fanout = checking.measure_fanout(self._rows.unplaced, next(iter(stand_ins.values())))
         with diagnosed():
-            checking.run_checks(self.plan.light.sparkSession, checks, staged, stand_ins, fanout)
+            self._reads += checking.run_checks(self._spark, checks, staged, stand_ins, fanout)
+
+    def map(self, function: Callable[[T], R], items: Sequence[T], description: str) -> list[R]:
+        self._spark.sparkContext.setJobDescription(description)
+        numbers = self._spark.range(0, len(items), 1, len(items))
+        with diagnosed():
+            return answers(numbers, MapTask(function, list(items)), self._secrets)
+
+    def reads(self, source: str) -> list[Selection]:
+        if self._inputs.was_read_outside_the_plan(source):
+            return [Selection()]
+        return list(dict.fromkeys(selection for name, selection in self._reads if name == source))
 
     def receipt(self) -> Receipt:
-        """Hands the report's figures on too."""
-        work, staged = self.work, self.staged
-        stages = metrics.stages(self.plan.light.sparkSession, work.attempt.id)
-        self.hand_on_measurements(stages)
-        rows = sum(task.rows_produced for task in staged)
+        draft, staged, stages = self.job.draft_receipt(), self._staged, self.measure()
+        files = {
+            name: describe_files(draft.sources[name]["uri"], listing)
+            for name, listing in self._inputs.listings.items()
+        }
         return replace(
-            work.attempt.receipt(work.target.uri, rows, work.inputs.described, work.query_hash),
-            late_columns=self.plan.explanation.late_columns,
+            draft,
+            sources=draft.sources | files,
+            rows=sum(task.rows_produced for task in staged),
+            late_columns=self._plan.explanation.late_columns,
             shuffle_bytes=sum(stage.shuffle_bytes for stage in stages),
             fetched_bytes=sum(task.fetched_bytes for task in staged),
             written_bytes=sum(task.written_bytes for task in staged),
             spilled_bytes=sum(stage.spilled_bytes for stage in stages),
-            seconds=round(time.monotonic() - work.started, 3),
+            seconds=round(time.monotonic() - self._started, 3),
         )
 
-    def hand_on_measurements(self, stages: list[Stage] | None = None) -> None:
-        work = self.work
-        if work.on_measured is None:
-            return
+    def measure(self) -> list[Stage]:
+        """Returns Spark's figures so far, and leaves them for the report. It never raises."""
+        stages, attempt = [], self.job.attempt
         try:
-            stages = stages or metrics.stages(self.plan.light.sparkSession, work.attempt.id)
-            work.on_measured(measure(work.inputs, self.plan, stages, self._written, self.staged, work.target))
-        except Exception as error:  # noqa: BLE001  Nothing about a report may change how the run ends.
+            stages = metrics.stages(self._spark, attempt.id)
+            if self._for_report:
+                figures = measure(self._inputs, self._plan, stages, self._written, self._staged, self.target)
+                self.target.write_json(
+                    layout.measurements(attempt.run_key, attempt.try_number), asdict(figures)
+                )
+        except Exception as error:  # noqa: BLE001  No figure may change how the run ends.
             log.warning("The report lacks this run's figures: %s", brief(error).splitlines()[0])
+        return stages
 
 
 @contextmanager
-def staging(work: Work) -> Iterator[Staging]:
-    inputs, first = work.inputs, next(iter(work.inputs.stand_ins.values()), None)
-    counts_fanout = work.checks is not None and work.checks.max_fanout is not None
+def staging(
+    job: Job, inputs: Inputs, target: Store, started: float, *, for_report: bool
+) -> Iterator[SparkStaging]:
+    """Plans the query, and logs its progress while a mode uses it."""
+    stage = SparkStaging(job, inputs, target, started, for_report=for_report)
+    with (
+        metrics.in_job_group(inputs.frame.sparkSession, job.attempt.id),
+        stage.progress.logged(),
+        stage.cleanup,
+    ):
+        try:
+            yield stage
+        except Exception:
+            stage.measure()
+            raise
+
+
+def _planned(job: Job, inputs: Inputs) -> Plan:
+    query, checks, first = job.query, job.target.checks, next(iter(inputs.stand_ins.values()), None)
+    counts_fanout = checks is not None and checks.max_fanout is not None
     if counts_fanout and first is None:
         raise JobError("max_fanout counts rows per row of the first Lance source, and this job has none.")
-    plan = plan_frame(
-        inputs.frame, inputs.stand_ins, work.require_late, first if work.transform or counts_fanout else None
-    )
+    rows_of = first if query.transform or counts_fanout else None
+    plan = plan_frame(inputs.frame, inputs.stand_ins, query.require_late, query.trust_indexes, rows_of)
     if counts_fanout and first is not None and ROW not in plan.light.columns:
         raise JobError(
             f"max_fanout follows the rows of {first.name}. Keep one of its columns in the result, as it is."
         )
     for line in plan.explanation.lines():
         log.info("%s", line)
-    spark = plan.light.sparkSession
-    transform = Transform(work.transform, plan.fields) if work.transform else None
-    progress = Progress(spark, work.attempt.id, plan.scanned, work.target)
-    with metrics.in_job_group(spark, work.attempt.id), progress.logged(), ExitStack() as cleanup:
-        stage = Staging(work, plan, transform, cleanup, progress)
-        try:
-            yield stage
-        except Exception:
-            stage.hand_on_measurements()
-            raise
-
-
-def with_known_types(shape: Shape, stored: pa.Schema | None, transform: str) -> tuple[pa.Field, ...]:
-    """A column that is null throughout the sample takes its type from the target."""
-    fields = []
-    for made in shape.fields:
-        is_unknown = made.name not in shape.untouched and any(pa.types.is_null(f.type) for f in walk(made))
-        if is_unknown and (stored is None or made.name not in stored.names):
-            raise JobError(
-                f"Transform {transform} gave no value for column {made.name!r} in a sample, so its type is "
-                "unknown. Give the function or class an `output_schema`."
-            )
-        fields.append(stored.field(made.name) if is_unknown and stored is not None else made)
-    return tuple(fields)
+    return plan

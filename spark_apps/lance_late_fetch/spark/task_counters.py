@@ -1,4 +1,4 @@
-"""Rows and bytes per task. A task that Spark runs twice counts once."""
+"""Counts the rows and bytes of each task. A task that Spark runs twice counts once."""
 
 from collections.abc import Callable
 from functools import partial
@@ -21,14 +21,14 @@ class _Largest(AccumulatorParam[_Counts]):
         return value1
 
 
-class Tally:
+class TaskCounters:
     def __init__(self, spark: SparkSession) -> None:
         self._counts = spark.sparkContext.accumulator({}, _Largest())
         #: Each step's name and number of tasks. A source that is scanned twice has two.
         self.steps: list[tuple[str, int]] = []
 
     def recorder(self, name: str, tasks: int) -> Recorder:
-        """For the workers of a new step. The driver hears from each when its task ends."""
+        """Adds a step, and returns the function for its workers. The driver hears from each when its task ends."""
         self.steps.append((name, tasks))
         return partial(_record, self._counts, len(self.steps) - 1)
 

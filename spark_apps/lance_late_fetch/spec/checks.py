@@ -34,7 +34,7 @@ class Checks:
             setattr(self, name, [value] if isinstance(value, str) else list(value))
 
     def rendered(self) -> "Checks":
-        """With numbers where a template has left text."""
+        """Returns the same checks, with numbers where a template has left text."""
         return replace(self, **{name: self._number(name) for name in ("min_rows", "max_rows", "max_fanout")})
 
     def _number(self, name: str) -> Any:

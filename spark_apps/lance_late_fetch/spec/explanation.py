@@ -31,6 +31,9 @@ class Explanation:
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         return cls(**{**data, "scans": [ScanSummary(**scan) for scan in data["scans"]]})
 
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
     def lines(self) -> list[str]:
         lines = [
             f"Late: {column} stays out of the shuffle and is fetched last." for column in self.late_columns

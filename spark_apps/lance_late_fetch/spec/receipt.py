@@ -1,18 +1,18 @@
-"""The record of one published run."""
+"""A receipt is the record of one published run."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 from lance_late_fetch import __version__
+from lance_late_fetch.spec.values import partition_label
 
 
 @dataclass(frozen=True)
 class Receipt:
+    #: The name of the run's mode, such as "replace_partition".
+    operation: str
     target_uri: str
-    #: Column → value, as text in the column's type. Empty for an overwrite.
-    partition: dict[str, str]
-    rows: int
     sources: dict[str, dict[str, Any]]
     query_hash: str
     run: dict[str, str | int]
@@ -21,7 +21,12 @@ class Receipt:
     attempt_id: str
     try_number: int
     started_at: str
-    #: The columns that a column backfill wrote. Empty for a run that replaced rows.
+    #: The run's place in the order of the target's runs. It is 0 in receipts of format 1.
+    sequence: int = 0
+    rows: int = 0
+    #: Column → value, as text in the column's type, or None for null. Empty for an overwrite.
+    partition: dict[str, str | None] = field(default_factory=dict)
+    #: The columns that a run added or refreshed. Empty for a run that wrote whole rows.
     columns: list[str] = field(default_factory=list)
     #: The series that the run adds to, or that goes on from its overwrite.
     series: str | None = None
@@ -43,16 +48,23 @@ class Receipt:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
-        """Leaves out what a later release adds, since two releases may share a table."""
+        """Ignores keys that it does not know. A change that matters to readers gets a new format."""
         return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})
 
     @property
-    def scope(self) -> str:
+    def subject(self) -> str:
+        """What the run wrote, for people to read."""
         if self.increment:
             return f"increment {self.increment['key']}"
         if self.columns:
             return f"columns {', '.join(self.columns)}"
-        return ", ".join(f"{column}={value}" for column, value in self.partition.items()) or "all rows"
+        return partition_label(self.partition) or "all rows"
+
+    @property
+    def is_news(self) -> bool:
+        """False if the run could only have added something, and added nothing."""
+        only_adds = self.columns or (self.increment and not self.increment["is_repeat"])
+        return bool(self.rows or not only_adds)
 
     @property
     def author(self) -> str:
@@ -70,7 +82,7 @@ class Receipt:
 
     def summary(self) -> str:
         return (
-            f"Published {self.rows:,} rows to {self.target_uri} ({self.scope}) as version "
+            f"Published {self.rows:,} rows to {self.target_uri} ({self.subject}) as version "
             f"{self.target_version}, from {self.inputs}. Shuffled {size_text(self.shuffle_bytes)}; "
             f"fetched {size_text(self.fetched_bytes)} late ({', '.join(self.late_columns) or 'no column'})."
         )

@@ -1,82 +1,82 @@
-"""What maintenance remembers of the versions that it removes, because increments still need to know."""
+"""The record that maintenance keeps of the versions that it removes.
 
-from dataclasses import asdict, dataclass, field, fields, replace
+Each cleanup writes one file. That file also lists the oldest version that stayed, which ties it to the table
+itself or to the next file. A file that is tied to neither belongs to a dropped table, and is ignored.
+"""
+
+from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import Self
+from functools import cached_property
+from typing import Any
 
-import lance
-from lance import LanceOperation
-
-from lance_late_fetch.commit.receipt_log import FOLDER, Ledger, attempt_behind
-from lance_late_fetch.spec.increment import Span, joined
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.table import history
-from lance_late_fetch.table import pins as tables
-
-_PATH = f"{FOLDER}/erased.json"
+from lance_late_fetch.table import layout
+from lance_late_fetch.table.effects import Commit, Effect
+from lance_late_fetch.table.store import Store
 
 
-@dataclass(frozen=True)
-class Erased:
-    #: The oldest version that was kept, and its commit.
-    kept: int = 0
-    commit_id: str | None = None
-    #: No later version up to `kept` added a row. A reader of an idle table stays here, however old it gets.
-    last_added: int = 0
-    #: The last version that put other rows in the place of old ones.
-    last_replaced: int = 0
-    #: When version 1 was made.
-    created_at: str | None = None
-    #: Versions that an overwrite or a restore has undone.
-    undone: list[Span] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, location: Location) -> Self:
-        data = Ledger(location).get(_PATH) or {}
-        return cls(**{known.name: data[known.name] for known in fields(cls) if known.name in data})
-
-    def was_created_after(self, moment: str) -> bool:
-        return self.created_at is not None and datetime.fromisoformat(
-            self.created_at
-        ) > datetime.fromisoformat(moment)
-
-    def has_undone(self, version: int) -> bool:
-        return any(after < version <= last for after, last in self.undone)
-
-    def skip_quiet_versions(self, dataset: lance.LanceDataset, since: int) -> int:
-        return self.kept if self.last_added <= since < self.kept and self.is_of(dataset) else since
-
-    def is_of(self, dataset: lance.LanceDataset) -> bool:
-        made_by = history.transaction(dataset, self.kept) if 0 < self.kept <= dataset.version else None
-        return made_by is not None and made_by.uuid == self.commit_id
+def record_cleanup(store: Store, removed: Iterable[Commit], kept: Commit) -> None:
+    path = layout.cleaned_history(kept.version, kept.id)
+    # An earlier cleanup may have kept the same version, if this one removes only versions that were held.
+    rows = (store.read_json(path) or {}).get("commits", [])
+    rows += [[c.version, c.id, c.effect.value, c.parent, c.attempt_id] for c in (*removed, kept)]
+    store.write_json(path, {"format": 2, "commits": rows})
 
 
-def note_before_erasing(head: lance.LanceDataset, location: Location, oldest_kept: int) -> None:
-    before = Erased.of(location)
-    note = before if before.is_of(head) else replace(before, kept=0, last_added=0)
-    in_line = {version for version, _ in history.ancestry(head, 0)}
-    for version in (version for version in history.versions(head) if note.kept < version <= oldest_kept):
-        made_by = history.transaction(head, version)
-        operation = made_by and made_by.operation
-        if history.may_add_rows(made_by):
-            note = replace(note, last_added=version)
-        elif version > note.kept + 1:  # someone else has cleaned the versions before it
-            note = replace(note, last_added=version - 1)
-        if version == 1:
-            note = replace(note, created_at=tables.version_times(head)[1].isoformat())
-        elif _replaces_rows(made_by):
-            note = replace(note, last_replaced=max(note.last_replaced, version))
-        if version in in_line and isinstance(operation, LanceOperation.Overwrite | LanceOperation.Restore):
-            stays = operation.version if isinstance(operation, LanceOperation.Restore) else 0
-            note = replace(note, undone=joined([*((a, b) for a, b in note.undone), (stays, version - 1)]))
-        note = replace(note, kept=version)
-    note = replace(note, commit_id=tables.commit_id(head.checkout_version(note.kept)))
-    Ledger(location).put(_PATH, {"format": 1, **asdict(note)})
+class CleanedHistory:
+    """Reads the record from its newest file backwards, only as far as it is asked."""
 
+    def __init__(self, store: Store, live_commit: Callable[[int], Commit | None]) -> None:
+        self._store, self._live_commit = store, live_commit
+        self._commits: dict[int, Commit] = {}
 
-def _replaces_rows(made_by: lance.Transaction | None) -> bool:
-    operation = made_by and made_by.operation
-    if made_by is not None and isinstance(operation, LanceOperation.Update):
-        removes = operation.removed_fragment_ids or operation.updated_fragments
-        return bool(attempt_behind(made_by) and removes and operation.new_fragments)
-    return isinstance(operation, LanceOperation.Overwrite | LanceOperation.Restore)
+    def commit(self, version: int) -> Commit | None:
+        self._read_back_to(version)
+        if version in self._commits:
+            return self._commits[version]
+        erased = self._erased
+        if erased and erased["last_added"] < version <= erased["kept"]:
+            # Format 1 tells only that these versions added no row.
+            return Commit(version, None, Effect.EDITED, version - 1)
+        return None
+
+    def latest_before(self, version: int, after: int) -> int:
+        """Returns the highest recorded version between the two, or else `after`."""
+        self._read_back_to(after)
+        known = [*self._commits, *([self._erased["kept"]] if self._erased else [])]
+        return max((number for number in known if after < number < version), default=after)
+
+    def existed_at(self, moment: str) -> bool:
+        """Whether the record of format 1 shows that this very table had been created by then."""
+        created = self._erased.get("created_at")
+        return created is not None and datetime.fromisoformat(created) <= datetime.fromisoformat(moment)
+
+    @cached_property
+    def _unread(self) -> list[tuple[int, str]]:
+        return sorted(
+            filter(None, map(layout.parse_cleaned_history, self._store.list(layout.CLEANED_HISTORY)))
+        )
+
+    def _read_back_to(self, version: int) -> None:
+        while self._unread and self._unread[-1][0] >= version:
+            kept, commit_id = self._unread.pop()
+            if self._is_tied(kept, commit_id):
+                data = self._store.read_json(layout.cleaned_history(kept, commit_id)) or {}
+                for number, id_, effect, parent, attempt_id in (
+                    data["commits"] if data.get("format") == 2 else ()
+                ):
+                    known = effect in {each.value for each in Effect}
+                    self._commits[number] = Commit(
+                        number, id_, Effect(effect if known else "unknown"), parent, attempt_id
+                    )
+
+    def _is_tied(self, version: int, commit_id: str | None) -> bool:
+        commit = self._live_commit(version) or self._commits.get(version)
+        return commit is not None and commit.id == commit_id
+
+    @cached_property
+    def _erased(self) -> dict[str, Any]:
+        """The record of format 1, if it is of this table."""
+        data = self._store.read_json(layout.ERASED)
+        if data:
+            self._read_back_to(data["kept"])
+        return data if data and self._is_tied(data["kept"], data["commit_id"]) else {}

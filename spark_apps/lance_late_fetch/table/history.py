@@ -1,80 +1,218 @@
-"""What a table's versions did to its rows."""
+"""How a version came to be: the commits behind it, as far as they can still be seen."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 import lance
-from lance import LanceOperation
+from lance.fragment import FragmentMetadata
 
 from lance_late_fetch.errors import STORE_ERRORS
+from lance_late_fetch.spec.hashing import digest
+from lance_late_fetch.spec.pin import Fingerprint, Pin
+from lance_late_fetch.table import lance_errors
+from lance_late_fetch.table.cleaned_history import CleanedHistory
+from lance_late_fetch.table.effects import Commit, Effect, describe
+from lance_late_fetch.table.fragments import RowFiles, data_files, fragments_of, row_files, state_of
+from lance_late_fetch.table.pins import open_pinned
+from lance_late_fetch.table.store import Store
 
-_LEAVES_ROWS_ALONE = (LanceOperation.CreateIndex, LanceOperation.Project, LanceOperation.UpdateConfig)
-
-
-def versions(head: lance.LanceDataset) -> list[int]:
-    """Those up to `head` that have not been cleaned away, oldest first."""
-    return sorted(ref["version"] for ref in head.version_refs() if ref["version"] <= head.version)
-
-
-def transaction(head: lance.LanceDataset, version: int) -> lance.Transaction | None:
-    try:
-        return head.read_transaction(version)
-    except STORE_ERRORS as error:
-        if "not found" in str(error).lower():
-            return None
-        raise
+#: Fewer appends than this are cheaper to read one by one than to compare as a whole.
+_SHORTEST_LEAP = 8
+_VERSIONS_KEPT_OPEN = 4
 
 
-def ancestry(head: lance.LanceDataset, after: int) -> Iterator[tuple[int, lance.Transaction | None]]:
-    """The versions later than `after` that made `head`, newest first. A restore skips those that it undid."""
-    newest = head.version
-    for version in reversed(versions(head)):
-        if after < version <= newest:
-            made_by = transaction(head, version)
-            yield version, made_by
-            newest = parent_of(version, made_by)
+@dataclass(frozen=True)
+class Step:
+    """What happened to the rows between two versions."""
+
+    before: int
+    after: int
+    effect: Effect
+    #: None for many appends that are taken together, and for versions of which nothing is known.
+    commit: Commit | None = None
 
 
-def parent_of(version: int, made_by: lance.Transaction | None) -> int:
-    operation = made_by and made_by.operation
-    return operation.version if isinstance(operation, LanceOperation.Restore) else version - 1
+class History:
+    """The history of `head`. Make calls on it within the store's `access`."""
 
+    def __init__(self, store: Store, head: lance.LanceDataset, earlier: "History | None" = None) -> None:
+        """`earlier` is the history of an earlier head, whose commits need not be read again."""
+        self.store, self.head = store, head
+        self._commits: dict[int, Commit] = earlier._commits if earlier else {}
+        self.cleaned = CleanedHistory(store, self._live_commit)
+        self.checkout = lru_cache(_VERSIONS_KEPT_OPEN)(self._checkout)
+        self.fragments = lru_cache(_VERSIONS_KEPT_OPEN)(self._fragments)
+        self._files_around = lru_cache(_VERSIONS_KEPT_OPEN)(self._list_files_around)
 
-def is_compaction(made_by: lance.Transaction | None) -> bool:
-    operation = made_by and made_by.operation
-    is_repack = isinstance(operation, LanceOperation.DataReplacement) and not operation.data_change
-    return is_repack or isinstance(operation, LanceOperation.Rewrite)
+    @cached_property
+    def versions(self) -> list[int]:
+        """The versions up to the head that have not been cleaned away, oldest first."""
+        return sorted(
+            ref["version"] for ref in self.head.version_refs() if ref["version"] <= self.head.version
+        )
 
+    def is_readable(self, version: int) -> bool:
+        at = bisect_left(self.versions, version)
+        return self.versions[at : at + 1] == [version]
 
-def may_add_rows(made_by: lance.Transaction | None) -> bool:
-    operation = made_by and made_by.operation
-    if isinstance(operation, LanceOperation.Append):
-        return bool(operation.fragments)
-    if isinstance(operation, LanceOperation.Update):
-        return bool(operation.new_fragments)
-    return operation is None or isinstance(
-        operation, LanceOperation.Overwrite | LanceOperation.Restore | LanceOperation.Clone
-    )
+    def commit(self, version: int) -> Commit | None:
+        """Returns the commit that made a version. None if neither Lance nor maintenance has kept it."""
+        commit = self._live_commit(version)
+        if commit is None:
+            return self.cleaned.commit(version)
+        if commit.effect is Effect.UNKNOWN:
+            commit = self._commits[version] = replace(commit, effect=self._effect_by_comparison(version))
+        return commit
 
+    def steps(self, after: int) -> Iterator[Step]:
+        """Yields the steps from version `after` to the head, newest first.
 
-def rows_changed(head: lance.LanceDataset, after: int) -> bool:
-    """Whether a row was added, removed or given another value since a version. In doubt, one was."""
-    known = versions(head)
-    for before, version in pairwise([after, *(version for version in known if version > after)]):
-        made_by = transaction(head, version) if version == before + 1 else None
-        if made_by and (is_compaction(made_by) or isinstance(made_by.operation, _LEAVES_ROWS_ALONE)):
-            continue
-        if before not in known:
-            # Lance gives no class to the step that reserves a compaction's fragment ids.
-            if made_by is None or type(made_by.operation) is not LanceOperation.BaseOperation:
-                return True
-        elif _contents(head.checkout_version(before)) != _contents(head.checkout_version(version)):
+        Versions that a restore has undone are left out, so the last step may start before `after`.
+        """
+        version, appends = self.head.version, _SHORTEST_LEAP
+        while version > after:
+            start = self._start_of_appends(after, version) if appends >= _SHORTEST_LEAP else None
+            if start is not None:
+                step = Step(start, version, Effect.APPENDED)
+            elif commit := self.commit(version):
+                step = Step(commit.parent, version, commit.effect, commit)
+            else:
+                readable = self.versions[: bisect_left(self.versions, version)]
+                step = Step(
+                    max([self.cleaned.latest_before(version, after), *readable[-1:]]), version, Effect.UNKNOWN
+                )
+            yield step
+            is_single_append = step.effect is Effect.APPENDED and step.commit is not None
+            version, appends = step.before, appends % _SHORTEST_LEAP + 1 if is_single_append else 0
+
+    def has(self, pin: Pin) -> bool | None:
+        """Whether a pin was made of this table, and not of an earlier one at its URI. None if that is unknown."""
+        if pin.version > self.head.version:
+            return False
+        commit = self.commit(pin.version)
+        if commit is not None and (commit.id or self.is_readable(pin.version)):
+            return pin.commit_id in (None, commit.id)
+        following = self.versions[bisect_left(self.versions, pin.version)]
+        return True if pin.fingerprint and self._had_file(following, *pin.fingerprint.files) else None
+
+    def descends_from(self, version: int, commit_id: str | None, witness: str | None) -> bool | None:
+        """Whether a commit led to the head. False if a restore has undone it, and None if that is unknown.
+
+        `witness` is a data file that the commit added.
+        """
+        if version > self.head.version:
+            return False
+        if version < self.head.version and self._had_file(self.head.version, witness):
             return True
-    return False
+        reached = self.head.version
+        for step in self.steps(version):
+            if step.before < version:
+                return False
+            if step.commit is None and step.effect is Effect.UNKNOWN:
+                return self._had_file(reached, witness) or None
+            reached = step.before if self.is_readable(step.before) else reached
+        if commit := self.commit(version):
+            return commit.id is None or commit_id in (None, commit.id)
+        return self._had_file(reached, witness) or None
+
+    def is_distinct(self, version: int) -> bool:
+        """Whether only descendants of this version can have all its fragments.
+
+        That holds if the last change to its rows brought a new file. It does not hold after whole fragments were
+        deleted: a restore to the version before would have all the remaining ones too.
+        """
+        while (commit := self.commit(version)) and not (commit.has_own_file or version == 1):
+            is_in_place = commit.effect is Effect.EDITED and self._same_rows(version - 1, version)
+            if commit.effect is not Effect.NONE and not is_in_place:
+                return False
+            version -= 1
+        return commit is not None
+
+    def fingerprint(self, version: int) -> Fingerprint:
+        fragments = self.fragments(version)
+        files = row_files(fragments)
+        ends = [fragment.files[0].path for fragment in (*fragments[:1], *fragments[-1:]) if fragment.files]
+        return Fingerprint(max(files, default=-1), hash_of(files), self.is_distinct(version), tuple(ends))
+
+    def fragments_before(self, version: int) -> list[FragmentMetadata]:
+        """Returns a version's fragments, or for a compaction those that it started from."""
+        commit = self.commit(version)
+        if commit is None or not commit.groups:
+            return self.fragments(version)
+        written = data_files(commit.added)
+        kept = [
+            fragment for fragment in self.fragments(version) if written.isdisjoint(data_files([fragment]))
+        ]
+        return kept + [fragment for old, _ in commit.groups for fragment in old]
+
+    def _checkout(self, version: int) -> lance.LanceDataset:
+        return self.head if version == self.head.version else self.head.checkout_version(version)
+
+    def _fragments(self, version: int) -> list[FragmentMetadata]:
+        return fragments_of(self.checkout(version))
+
+    def _live_commit(self, version: int) -> Commit | None:
+        if not self.is_readable(version):
+            return None
+        if version not in self._commits:
+            try:
+                transaction = self.head.read_transaction(version)
+            except STORE_ERRORS as error:
+                if not lance_errors.is_missing(error):
+                    raise
+                transaction = None
+            self._commits[version] = describe(version, transaction)
+        return self._commits[version]
+
+    def _effect_by_comparison(self, version: int) -> Effect:
+        """Lance does not say what some operations do, such as adding a column or reserving fragment ids."""
+        if not self.is_readable(version - 1):
+            recorded = self.cleaned.commit(version)
+            return recorded.effect if recorded else Effect.UNKNOWN
+        if not self._same_rows(version - 1, version):
+            return Effect.UNKNOWN
+        before, after = (list(map(state_of, self.fragments(number))) for number in (version - 1, version))
+        return Effect.NONE if before == after else Effect.EDITED
+
+    def _same_rows(self, one: int, other: int) -> bool:
+        return self.is_readable(one) and row_files(self.fragments(one)) == row_files(self.fragments(other))
+
+    def _had_file(self, version: int, *paths: str | None) -> bool:
+        return any(paths) and not self._files_around(version).isdisjoint(paths)
+
+    def _list_files_around(self, version: int) -> set[str]:
+        return data_files([*self.fragments(version), *self.fragments_before(version)])
+
+    def _start_of_appends(self, after: int, version: int) -> int | None:
+        """Returns a much earlier version since which rows were only appended, if there is one.
+
+        Each version's manifest lists all fragments, so reading every version would take quadratic time.
+        """
+        if version - after < _SHORTEST_LEAP or not self.is_readable(version):
+            return None
+        if self._only_appended(after, version):
+            return after
+        start, leap = None, _SHORTEST_LEAP
+        while version - leap > after and self._only_appended(version - leap, version):
+            start, leap = version - leap, 2 * leap
+        return start
+
+    def _only_appended(self, before: int, after: int) -> bool:
+        if not self.is_readable(before):
+            return False
+        later = self.checkout(after)
+        if not set(self.checkout(before).fragment_ids()) < set(later.fragment_ids()):
+            return False
+        states = set(map(state_of, self.fragments(after)))
+        return states.issuperset(map(state_of, self.fragments(before))) and self.is_distinct(before)
 
 
-def _contents(dataset: lance.LanceDataset) -> list[object]:
-    described = (fragment.metadata for fragment in dataset.get_fragments())
-    return [
-        ([file.path for file in m.files], m.to_json()["deletion_file"], str(m.overlays)) for m in described
-    ]
+def with_fingerprint(pin: Pin, store: Store) -> Pin:
+    with store.access("read the history of"):
+        return replace(pin, fingerprint=History(store, open_pinned(pin, store)).fingerprint(pin.version))
+
+
+def hash_of(files: RowFiles) -> str:
+    return digest(sorted(files.items()))

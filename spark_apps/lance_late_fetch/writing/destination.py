@@ -1,48 +1,54 @@
-"""Matching a result's columns to the target's, before anything is written."""
+"""Matches a result's columns to the target's, before anything is written."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
+import lance
 import pyarrow as pa
 
 from lance_late_fetch.arrow.cast import conform, conform_column
-from lance_late_fetch.arrow.types import fits, is_blob_type, is_legacy_blob, walk
-from lance_late_fetch.commit.atomicity import require_atomic_commits
-from lance_late_fetch.errors import STORE_ERRORS, JobError, brief, choices
+from lance_late_fetch.arrow.types import fits
+from lance_late_fetch.errors import JobError, choices
+from lance_late_fetch.reading.partition import Partition, natural_type, typed_value
 from lance_late_fetch.spec import increment
-from lance_late_fetch.spec.job import Target
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.table import pins as tables
-from lance_late_fetch.table.contention import is_conflict, rounds
-from lance_late_fetch.writing.partition import Partition, natural_type, typed_value
+from lance_late_fetch.spec.values import PartitionValue
+from lance_late_fetch.table.columns import check_names, find_name, portable
+from lance_late_fetch.table.fields import Layout, layout_of
+from lance_late_fetch.table.fragments import require_distinct_ids
+from lance_late_fetch.table.store import Store
+from lance_late_fetch.writing.file_versions import require_storable, version_for_new_table
+from lance_late_fetch.writing.new_columns import is_abandoned, require_can_add
 
 log = logging.getLogger(__name__)
-
-_RESERVED = ("_rowid", "_rowaddr", "_rowoffset", "_row_created_at_version", "_row_last_updated_at_version")
-_LAST_VERSION_WITH_LEGACY_BLOBS = "2.1"
 
 
 @dataclass(frozen=True)
 class Destination:
-    location: Location
+    store: Store
+    #: The columns that are written: those of the table, and then the additions.
     schema: pa.Schema
     partition: Partition
     #: For each column of the schema, the result's column that fills it.
     filled_by: tuple[str | None, ...]
     exists: bool
-    #: Columns of the schema that the table does not have yet.
+    #: None is Lance's default for a new table.
+    file_version: str | None
+    #: The columns that the table does not have yet.
     additions: tuple[pa.Field, ...] = ()
-    #: The file version of a new table. None is Lance's default.
-    storage_version: str | None = None
+    #: The field ids of the other columns, when they were matched.
+    layout: Layout = field(default_factory=dict)
 
     def arrange(self, columns: dict[str, pa.Array], rows: int) -> Iterator[pa.RecordBatch]:
-        """A batch of the result, as the target stores it."""
+        """Yields a batch of the result as the target stores it. It is split if a dictionary would overflow."""
         step = max(rows, 1)
-        for field, name in zip(self.schema, self.filled_by, strict=True):
-            if name is not None and pa.types.is_dictionary(field.type):
-                capacity = 2 ** (field.type.index_type.bit_width - 1) - 1
-                if step > capacity and len(conform(columns[name], field.type.value_type).unique()) > capacity:
+        for column, name in zip(self.schema, self.filled_by, strict=True):
+            if name is not None and pa.types.is_dictionary(column.type):
+                capacity = 2 ** (column.type.index_type.bit_width - 1) - 1
+                if (
+                    step > capacity
+                    and len(conform(columns[name], column.type.value_type).unique()) > capacity
+                ):
                     step = capacity
         for start in range(0, rows, step):
             part = {name: array.slice(start, step) for name, array in columns.items()}
@@ -50,156 +56,94 @@ class Destination:
 
     def _arranged(self, columns: dict[str, pa.Array], rows: int) -> pa.RecordBatch:
         arrays = []
-        for field, name in zip(self.schema, self.filled_by, strict=True):
+        for column, name in zip(self.schema, self.filled_by, strict=True):
             if name is not None:
                 array = columns[name]
             else:
-                array = pa.repeat(self.partition.values.get(field.name, pa.scalar(None)), rows)
-            arrays.append(conform_column(array, field))
+                array = pa.repeat(self.partition.values.get(column.name, pa.scalar(None)), rows)
+            arrays.append(conform_column(array, column))
+            require_storable(arrays[-1], column, self.file_version)
         batch = pa.record_batch(arrays, schema=self.schema)
         self.partition.require(batch)
         return batch
 
 
-def prepare_destination(result: Sequence[pa.Field], target: Target, location: Location) -> Destination:
-    """Refuses what cannot be published. It changes the table only to add columns for `merge_schema`."""
-    destination = match_columns(result, target, location)
-    require_atomic_commits(location)
-    if not destination.additions:
-        return destination
-    add_columns(location, destination.additions)
-    return match_columns(result, target, location)
+def match_columns(
+    result: pa.Schema,
+    store: Store,
+    partition: Mapping[str, PartitionValue],
+    *,
+    merge_schema: bool = False,
+    own_column: str | None = None,
+) -> Destination:
+    """Refuses a result that does not fit the table. It changes nothing.
 
-
-def match_columns(result: Sequence[pa.Field], target: Target, location: Location) -> Destination:
-    check_names([field.name for field in result])
-    head = tables.open_if_exists(location)
-    stored = list(head.schema) if head is not None else []
-    stored_names = [field.name for field in stored]
-    filled_by: dict[str, str] = {}
-    new: list[pa.Field] = []
-    for field in result:
-        if target.increment and field.name.lower() == increment.COLUMN:  # that of a source
-            continue
-        name = find_name(field.name, stored_names)
-        if name is None:
-            new.append(field)
-        elif name in filled_by:
-            raise JobError(f"Result columns {filled_by[name]!r} and {field.name!r} both match {name!r}.")
-        else:
-            _require_fit(field, stored[stored_names.index(name)].type, location)
-        filled_by[name or field.name] = field.name
+    `own_column` is a partition column that belongs to the run. It is added if it is missing, and a result
+    column of that name is dropped.
+    """
+    check_names(result.names)
+    fields = [each for each in result if each.name.lower() != own_column]
+    head = store.open()
+    if head is not None:
+        require_distinct_ids(head, store.uri)
+    stored, new, filled_by = pair_columns(fields, store, head, may_retype=merge_schema)
 
     values = {}
-    for column, value in target.partition.items():
-        name = find_name(column, [field.name for field in (*stored, *new)])
-        # Were it added, the rows that this run is meant to replace would be null in it, and would stay.
-        is_missing = name not in stored_names and not target.increment
-        if head is not None and is_missing and (head.count_rows() or not target.merge_schema):
-            raise JobError(
-                f"{location.uri} has no partition column {column!r}. {choices(column, stored_names)}"
-            )
+    for column, value in partition.items():
+        name = find_name(column, [*stored, *new])
+        # If it were added, the rows that this run is meant to replace would be null in it, and would stay.
+        is_missing = name not in stored and column != own_column
+        if head is not None and is_missing and (head.count_rows() or not merge_schema):
+            raise JobError(f"{store.uri} has no partition column {column!r}. {choices(column, stored)}")
         if name is None:
             check_names([column])
-            new.append(pa.field(name := column, natural_type(value)))
+            new[name := column] = pa.field(column, natural_type(column, value))
         if name in values:
             raise JobError(f"The partition names column {name!r} twice.")
-        values[name] = typed_value(value, next(field for field in (*stored, *new) if field.name == name))
+        values[name] = typed_value(value, (stored | new)[name])
 
-    if head is not None:
-        unasked = [field.name for field in new if not (target.increment and field.name == increment.COLUMN)]
-        if unasked and not target.merge_schema:
-            raise JobError(
-                f"{location.uri} has no column {', '.join(map(repr, unasked))}. "
-                "Set merge_schema to add it, or leave it out of the result."
-            )
-        new = [field.with_nullable(True) for field in new]
-    for field in stored:
-        if field.name not in (*filled_by, *values, increment.COLUMN):
-            if not field.nullable:
-                raise JobError(f"The result lacks column {field.name!r}, which {location.uri} requires.")
-            log.warning(
-                "The result lacks the target's column %r, so it is null in this run's rows.", field.name
-            )
-    schema = pa.schema([*stored, *map(_portable, new)])
-    return Destination(
-        location,
-        schema,
-        Partition(values),
-        tuple(filled_by.get(name) for name in schema.names),
-        exists=head is not None,
-        additions=tuple(schema)[len(stored) :] if head is not None else (),
-        storage_version=_storage_version(schema) if head is None else None,
-    )
+    for name in stored.keys() - {*filled_by, *values, increment.COLUMN}:
+        if not stored[name].nullable:
+            raise JobError(f"The result lacks column {name!r}, which {store.uri} requires.")
+        log.warning("The result lacks the target's column %r, so it is null in this run's rows.", name)
+    fillers = tuple(filled_by.get(name) for name in (*stored, *new))
+    if head is None:
+        schema = pa.schema(map(portable, new.values()), result.metadata)
+        return Destination(store, schema, Partition(values), fillers, False, version_for_new_table(schema))
 
-
-def prepare_columns(fields: Sequence[pa.Field], location: Location) -> list[str]:
-    """Makes sure that the table can take these columns, and returns its names for them."""
-    check_names([field.name for field in fields])
-    require_atomic_commits(location)
-    names = tables.open_latest(location).schema.names
-    add_columns(
-        location, [_portable(f.with_nullable(True)) for f in fields if find_name(f.name, names) is None]
-    )
-    schema = tables.open_latest(location).schema
-    stored = [schema.field(find_name(field.name, schema.names)) for field in fields]
-    for field, existing in zip(fields, stored, strict=True):
-        _require_fit(field, existing.type, location)
-    return [field.name for field in stored]
-
-
-def _require_fit(field: pa.Field, kind: pa.DataType, location: Location) -> None:
-    if not fits(field.type, kind):
+    if (unasked := [name for name in new if name != own_column]) and not merge_schema:
         raise JobError(
-            f"Column {field.name!r} is {field.type} in the result but {kind} in {location.uri}, "
-            "which could lose data. Cast it, or write to another table."
+            f"{store.uri} has no column {', '.join(map(repr, unasked))}. "
+            "Set merge_schema to add it, or leave it out of the result."
         )
+    additions = tuple(portable(each.with_nullable(True)) for each in new.values())
+    require_can_add(store, head, additions)
+    layout = {number: what for number, what in layout_of(head.lance_schema).items() if what[0][0] in stored}
+    schema = pa.schema([*stored.values(), *additions])
+    return Destination(
+        store, schema, Partition(values), fillers, True, head.data_storage_version, additions, layout
+    )
 
 
-def add_columns(location: Location, fields: Sequence[pa.Field]) -> None:
-    """Adds null columns, unless another run has added them meanwhile."""
-    for _ in rounds(f"add columns to {location.uri}"):
-        head = tables.open_latest(location)
-        missing = [field for field in fields if field.name not in head.schema.names]
-        if not missing:
-            return
-        try:
-            head.add_columns(pa.schema(missing))
-        except STORE_ERRORS as error:
-            if not is_conflict(error):
+def pair_columns(
+    fields: Sequence[pa.Field], store: Store, head: lance.LanceDataset | None, *, may_retype: bool
+) -> tuple[dict[str, pa.Field], dict[str, pa.Field], dict[str, str]]:
+    """Returns the table's columns, the columns that it lacks, and for each of both the field that fills it."""
+    stored = {each.name: each for each in (() if head is None else head.schema)}
+    stored_names, new, filled_by = list(stored), {}, dict[str, str]()
+    for given in fields:
+        name = given.name if given.name in stored else find_name(given.name, stored_names)
+        if name in filled_by:
+            raise JobError(f"Result columns {filled_by[name]!r} and {given.name!r} both match {name!r}.")
+        if head is not None and name is not None and not fits(given.type, stored[name].type):
+            if not (may_retype and is_abandoned(store, head, name)):
                 raise JobError(
-                    f"Cannot add {[f.name for f in missing]} to {location.uri}: {brief(error)}"
-                ) from None
-
-
-def require_distinct(names: Sequence[str]) -> None:
-    for index, name in enumerate(names):
-        if name in names[:index]:
-            raise JobError(f"The result has two columns named {name!r}. Rename one with AS, or drop it.")
-
-
-def check_names(names: Sequence[str]) -> None:
-    require_distinct(names)
-    for name in names:
-        if not name or "." in name or "`" in name or name in _RESERVED:
-            raise JobError(f"Lance cannot store a column named {name!r}. Rename it with AS.")
-
-
-def find_name(name: str, names: Sequence[str]) -> str | None:
-    """As in Spark, case matters only where it has to."""
-    alike = [other for other in names if other.lower() == name.lower()]
-    return name if name in names else alike[0] if len(alike) == 1 else None
-
-
-def _portable(field: pa.Field) -> pa.Field:
-    """Without the metadata that holds only in the table that the field came from."""
-    unfit = (b"lance:field_id", *([b"lance-schema:unenforced-primary-key"] if field.nullable else []))
-    kept = {key: value for key, value in (field.metadata or {}).items() if not key.startswith(unfit)}
-    return field.with_metadata(kept) if field.metadata else field
-
-
-def _storage_version(schema: pa.Schema) -> str | None:
-    """The newest file version would turn blobs of the older encoding into the newer one."""
-    fields = [nested for field in schema for nested in walk(field)]
-    needs_newest = any(is_blob_type(f.type) or pa.types.is_map(f.type) for f in fields)
-    return _LAST_VERSION_WITH_LEGACY_BLOBS if any(map(is_legacy_blob, fields)) and not needs_newest else None
+                    f"Column {given.name!r} is {given.type} in the result but {stored[name].type} in {store.uri}, "
+                    "which could lose data. Cast it, or write to another table."
+                )
+            del stored[name]
+        name = name or given.name
+        if name not in stored:
+            new[name] = given.with_name(name)
+        filled_by[name] = given.name
+    return stored, new, filled_by

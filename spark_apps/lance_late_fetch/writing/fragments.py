@@ -1,27 +1,20 @@
-"""The worker's last step: stage the rows as fragments of the target."""
+"""The last step of a worker: it writes its rows as fragments that no version refers to yet."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import lance
 import pyarrow as pa
 from lance.fragment import DataFile, FragmentMetadata, write_fragments
 from lance.schema import LanceSchema
 
-from lance_late_fetch.errors import STORE_ERRORS, TransientError
-from lance_late_fetch.reading.assemble import Assembler
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.table import pins as tables
+from lance_late_fetch.errors import STORE_ERRORS, JobError, TransientError, brief
+from lance_late_fetch.reading.assemble import Assembler, Rows
+from lance_late_fetch.table import lance_errors
+from lance_late_fetch.table.fields import Layout, layout_of
+from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.destination import Destination
-from lance_late_fetch.writing.transform import Rows
-
-if TYPE_CHECKING:
-    from lance.lance.schema import LanceField
-
-#: Field id → what the field is. Data files name their columns by id alone.
-Layout = dict[int, tuple[tuple[str, ...], str]]
 
 _LARGEST_FILE_BYTES = 4 << 30
 
@@ -82,18 +75,21 @@ def write_files(
     batches: Iterable[pa.RecordBatch], destination: Destination
 ) -> tuple[list[FragmentMetadata], LanceSchema]:
     """Writes fragments, and returns them with the schema whose field ids they use."""
-    location = destination.location
-    head = tables.open_latest(location) if destination.exists else None
-    if head is not None and not all(field in list(head.schema) for field in destination.schema):
-        raise TransientError(f"The columns of {location.uri} changed while this run was writing.")
-    with passing_errors_on(destination.schema, batches, location) as reader:
+    store = destination.store
+    # An append takes the table's field ids. With new columns, the files get ids of their own, which the commit maps.
+    head = store.head() if destination.exists and not destination.additions else None
+    if head is not None:
+        stored = {field.name: field for field in head.schema}
+        if any(stored.get(field.name) != field for field in destination.schema):
+            raise TransientError(f"The columns of {store.uri} changed while this run was writing.")
+    with passing_errors_on(destination.schema, batches, store) as reader:
         transaction = write_fragments(
             reader,
-            location.uri if head is None else head,
+            store.uri if head is None else head,
             mode="overwrite" if head is None else "append",
             max_bytes_per_file=_LARGEST_FILE_BYTES,
-            data_storage_version=destination.storage_version,
-            storage_options=location.storage_options,
+            data_storage_version=destination.file_version if head is None else None,
+            storage_options=store.storage_options,
             return_transaction=True,
         )
     operation = transaction.operation
@@ -106,9 +102,9 @@ def write_files(
 
 @contextmanager
 def passing_errors_on(
-    schema: pa.Schema, batches: Iterable[pa.RecordBatch], location: Location
+    schema: pa.Schema, batches: Iterable[pa.RecordBatch], store: Store
 ) -> Iterator[pa.RecordBatchReader]:
-    """Lance reduces an exception from its input to a line of text, so the original is raised again."""
+    """Gives Lance a reader, and raises what its batches raised. Lance would reduce that to a line of text."""
     failures = []
 
     def watched() -> Iterator[pa.RecordBatch]:
@@ -118,19 +114,20 @@ def passing_errors_on(
             failures.append(error)
             raise
 
-    try:
-        yield pa.RecordBatchReader.from_batches(schema, watched())
-    except STORE_ERRORS as error:
-        failures.append(tables.store_error(f"Cannot write to {location.uri}", error, location))
-        raise failures[0] from None
+    with store.access("write to"):
+        try:
+            yield pa.RecordBatchReader.from_batches(schema, watched())
+        except STORE_ERRORS as error:
+            if failures:
+                raise failures[0] from None
+            if lance_errors.is_invalid(error):
+                raise JobError(f"{store.uri} cannot hold the result. {brief(error)}") from None
+            raise
 
 
-def layout_of(schema: LanceSchema) -> Layout:
-    def describe(field: "LanceField", path: tuple[str, ...], kind: pa.DataType) -> Layout:
-        found: Layout = {field.id(): (path, str(kind))}
-        for child in field.children():  # a top-level type spells out its children's
-            found |= describe(child, (*path, child.name()), kind)
-        return found
-
-    tops = zip(schema.fields(), schema.to_pyarrow(), strict=True)
-    return {id_: what for f, arrow in tops for id_, what in describe(f, (f.name(),), arrow.type).items()}
+def require_rows(produced: int, written: int) -> None:
+    if written != produced:
+        raise TransientError(
+            f"The query produced {produced} rows but {written} were written, so nothing "
+            "was published. A query that is not deterministic can cause this when Spark repeats a task."
+        )

@@ -6,29 +6,30 @@ from contextlib import AbstractContextManager
 
 import lance
 
-from lance_late_fetch.commit.receipt_log import FOLDER
 from lance_late_fetch.reading.source import Table
-from lance_late_fetch.spec.table import Location
-from lance_late_fetch.table import pins as tables
+from lance_late_fetch.table import layout
+from lance_late_fetch.table.pins import pin_of
+from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.destination import Destination
 from lance_late_fetch.writing.fragments import Staged, write_files
 
 _BASE_ID = 1
 
 
-def scratch_location(target: Location, name: str) -> AbstractContextManager[Location]:
-    return tables.dropped_afterwards(target.child(f"{FOLDER}/scratch/{name}"))
+def scratch_table(target: Store, attempt_id: str) -> AbstractContextManager[Store]:
+    return target.child(layout.scratch(attempt_id)).dropped_afterwards()
 
 
-def staged_table(at: Location, destination: Destination, staged: Sequence[Staged]) -> Table:
+def staged_table(at: Store, destination: Destination, staged: Sequence[Staged]) -> Table:
     """Makes staged fragments readable, without copying them or committing to their target."""
     fragments = copy.deepcopy([fragment for task in staged for fragment in task.fragments])
     bases = None
-    if at != destination.location:
-        bases = [lance.DatasetBasePath(destination.location.uri, is_dataset_root=True, id=_BASE_ID)]
+    if at != destination.store:
+        bases = [lance.DatasetBasePath(destination.store.uri, is_dataset_root=True, id=_BASE_ID)]
         for file in (file for fragment in fragments for file in fragment.files):
             file.base_id = _BASE_ID
     schema = write_files([], destination)[1] if fragments else destination.schema
     operation = lance.LanceOperation.Overwrite(schema, fragments, bases)
-    dataset = lance.LanceDataset.commit(at.uri, operation, storage_options=at.storage_options)
-    return Table(tables.pin_of(dataset, at), at)
+    with at.access("write to"):
+        dataset = lance.LanceDataset.commit(at.uri, operation, storage_options=at.storage_options)
+    return Table(pin_of(dataset, at), at)

@@ -5,24 +5,17 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
 
 from lance_late_fetch import user_code
 from lance_late_fetch.arrow.cast import conform, conform_column, one_array, same_values
-from lance_late_fetch.arrow.types import fits, is_blob_type, plain_type
+from lance_late_fetch.arrow.types import fits, is_blob_type, plain_type, walk
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.reading.fetch import NO_ROW, OFFSET_MASK, Addresses
-
-
-@dataclass(frozen=True)
-class Rows:
-    columns: dict[str, pa.Array]
-    count: int
-    #: Each row's address in the first Lance source, where the plan keeps that.
-    addresses: Addresses | None = None
+from lance_late_fetch.reading.addresses import NO_ROW, OFFSET_MASK
+from lance_late_fetch.reading.assemble import Rows
 
 
 @dataclass(frozen=True)
@@ -30,17 +23,20 @@ class Shape:
     """What a transform returns."""
 
     fields: tuple[pa.Field, ...]
-    #: Of the columns that it was given: those that came back as the very same arrays,
+    #: The given columns that came back as the very same arrays.
     untouched: frozenset[str]
-    #: as copies with the same values,
+    #: Those that came back as copies with the same values.
     copied: frozenset[str]
-    #: and with the same values in another order.
+    #: Those that came back with the same values in another order.
     reordered: frozenset[str]
     is_declared: bool
 
     @property
     def handed_on(self) -> frozenset[str]:
-        """What a column backfill leaves as it is. If no value differs, it is a refresh that changes nothing."""
+        """The columns that a run which adds columns does not write, because they came back unchanged.
+
+        If all came back unchanged, the copied or declared ones are written: it is a refresh with the same values.
+        """
         names = {f.name for f in self.fields}
         for kept in (self.untouched | self.copied, self.untouched):
             if names - kept:
@@ -53,9 +49,11 @@ class Transform:
     name: str
     #: The columns that the query gives it.
     inputs: tuple[pa.Field, ...]
+    #: Tasks with the same owner share one instance of a class, if they run in one worker process.
+    owner: str
 
     def shape(self, sample: Iterator[Rows]) -> Shape:
-        """From its `output_schema` if it has one, or else from what it makes of the sample."""
+        """Learns what the transform returns: from its `output_schema`, or else from what it makes of the sample."""
         empty = Rows({f.name: pa.nulls(0, f.type) for f in self.inputs}, 0)
         kinds: dict[str, pa.DataType] = {}
         touched, changed, reordered = set(), set(), set()
@@ -74,7 +72,7 @@ class Transform:
                         reordered.add(name)
         untouched = frozenset(kinds) - touched
         fates = untouched, frozenset(touched - changed), frozenset(reordered)
-        declared = getattr(_set_up(self.name), "output_schema", None)
+        declared = getattr(_set_up(self.name, self.owner), "output_schema", None)
         if declared is not None:
             return Shape(tuple(pa.schema(declared)), *fates, is_declared=True)
         # A column that keeps its name and type keeps its metadata too, and a blob stays a blob.
@@ -114,7 +112,7 @@ class Transform:
         return pa.record_batch({f.name: conform(rows.columns[f.name], _shown(f.type)) for f in self.inputs})
 
     def _call(self, batch: pa.RecordBatch, rows: Rows) -> Rows:
-        function = _set_up(self.name)
+        function = _set_up(self.name, self.owner)
         try:
             result = function(batch)
             if not isinstance(result, pa.RecordBatch | pa.Table | dict):
@@ -138,6 +136,20 @@ class Transform:
         return f"Transform {self.name}, on {rows.count} source rows ({where}),"
 
 
+def with_known_types(shape: Shape, stored: pa.Schema | None, transform: str) -> tuple[pa.Field, ...]:
+    """Returns the transform's columns. One that is null throughout the sample takes its type from the target."""
+    fields = []
+    for made in shape.fields:
+        is_unknown = made.name not in shape.untouched and any(pa.types.is_null(f.type) for f in walk(made))
+        if is_unknown and (stored is None or made.name not in stored.names):
+            raise JobError(
+                f"Transform {transform} gave no value for column {made.name!r} in a sample, so its type is "
+                "unknown. Give the function or class an `output_schema`."
+            )
+        fields.append(stored.field(made.name) if is_unknown and stored is not None else made)
+    return tuple(fields)
+
+
 def with_addresses(
     transform: Transform,
     fields: tuple[pa.Field, ...],
@@ -145,7 +157,7 @@ def with_addresses(
     names: list[str],
     rows: Rows,
 ) -> Rows:
-    """For a column backfill: the new columns under these `names`, and last the rows' addresses."""
+    """Transforms rows for a run that adds columns. The result has these `names`, the last for the addresses."""
     made = transform.apply(rows, fields, untouched)
     if made.count != rows.count:
         raise JobError(
@@ -155,8 +167,8 @@ def with_addresses(
     return Rows(dict(zip(names, [*made.columns.values(), pa.array(rows.addresses)], strict=True)), made.count)
 
 
-@cache
-def _set_up(name: str) -> Any:
+@lru_cache(1)
+def _set_up(name: str, owner: str) -> Any:
     """Spark reuses a worker's process, so a class is set up once for all its tasks."""
     found = user_code.load(name)
     try:

@@ -15,8 +15,9 @@ from pyarrow import types
 from lance_late_fetch.arrow.cast import conform
 from lance_late_fetch.arrow.types import is_text, plain_type
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.reading.fetch import ADDRESS, OFFSET_MASK, addresses_of
-from lance_late_fetch.spec.job import PartitionValue, partition_text
+from lance_late_fetch.reading.addresses import ADDRESS, OFFSET_MASK, addresses_of
+from lance_late_fetch.spec.values import PartitionValue, partition_text
+from lance_late_fetch.table.columns import find_name
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,17 @@ class Partition:
     values: Mapping[str, pa.Scalar]
 
     @property
-    def text(self) -> dict[str, str]:
-        return {column: str(value.as_py()) for column, value in self.values.items()}
+    def text(self) -> dict[str, str | None]:
+        return {
+            column: str(value.as_py()) if value.is_valid else None for column, value in self.values.items()
+        }
 
     def contains(self, batch: pa.RecordBatch) -> pa.Array:
+        """Returns for each row whether it is in the partition."""
+        columns = [(conform(batch[name], value.type), value) for name, value in self.values.items()]
         tests = [
-            pc.equal(conform(batch[name], v.type), v).fill_null(False) for name, v in self.values.items()
+            pc.equal(array, value).fill_null(False) if value.is_valid else array.is_null()
+            for array, value in columns
         ]
         return reduce(pc.and_, tests, pa.repeat(True, batch.num_rows))
 
@@ -45,14 +51,26 @@ class Partition:
             )
 
     def offsets_in(self, fragment: lance.LanceFragment) -> NDArray[np.int64]:
-        """Physical offsets of the partition's live rows."""
+        """Returns the offsets of the partition's live rows."""
         batches = fragment.to_batches(columns=list(self.values), with_row_address=True)
         found = [addresses_of(batch[ADDRESS].filter(self.contains(batch))) for batch in batches]
         return np.asarray(np.concatenate([np.empty(0, np.int64), *found]) & OFFSET_MASK)
 
 
-def natural_type(value: PartitionValue) -> pa.DataType:
-    """The type of a partition column that neither the result nor the target has."""
+def partition_in(schema: pa.Schema, values: Mapping[str, PartitionValue]) -> Partition | None:
+    """Returns a partition in the types of a table. None if the table lacks one of its columns."""
+    names = {name: value for column, value in values.items() if (name := find_name(column, schema.names))}
+    if len(names) < len(values):
+        return None
+    return Partition({name: typed_value(value, schema.field(name)) for name, value in names.items()})
+
+
+def natural_type(column: str, value: PartitionValue) -> pa.DataType:
+    """Returns the type for a partition column that neither the result nor the target has."""
+    if value is None:
+        raise JobError(
+            f"A null does not tell the type of the new partition column {column!r}. Select it in the query."
+        )
     return pa.scalar(value).type
 
 
@@ -65,6 +83,8 @@ def typed_value(value: PartitionValue, field: pa.Field) -> pa.Scalar:
             "Partition by a string, integer, boolean, date or timestamp column."
         )
     text = partition_text(value)
+    if text is None:
+        return pa.scalar(None, kind)
     try:
         if is_text(kind):
             return pa.scalar(text, kind)

@@ -1,0 +1,116 @@
+"""What must hold of the target for a change to be committed. The loop checks each one in every round."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from lance_late_fetch.changes.changed_rows import SelectedRows, Selection
+from lance_late_fetch.commit.order import is_later
+from lance_late_fetch.commit.receipt_log import Outcome, ReceiptLog
+from lance_late_fetch.errors import RowsChanged, Superseded
+from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.pin import Pin
+from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.scope import Scope, covers, may_overlap, overlaps
+from lance_late_fetch.spec.table import folder_of
+from lance_late_fetch.table.pins import is_same_table, open_pinned
+from lance_late_fetch.table.store import Store
+
+
+class Requirement(Protocol):
+    def check(self, log: ReceiptLog) -> Collection[int] | None:
+        """Raises if it does not hold. It may return fragments, which must then stay as they are until the commit."""
+
+
+@dataclass(frozen=True)
+class NoLaterRun:
+    """No run that comes later in the order has published any of these rows."""
+
+    mine: Receipt
+    scope: Scope
+
+    def check(self, log: ReceiptLog) -> None:
+        rivals = log.entries(
+            lambda name: name.sequence >= self.mine.sequence and may_overlap(self.scope, name.scope_tag)
+        )
+        for entry in rivals:
+            other = entry.receipt
+            if (
+                other.run_key == self.mine.run_key
+                or not is_later(other, self.mine)
+                or not overlaps(entry.scope, self.scope)
+            ):
+                continue
+            if (outcome := log.settle(entry).outcome).may_stand:
+                raise Superseded(
+                    f"Superseded: {other.author}, which started later ({other.started_at}), "
+                    f"{'has' if outcome is Outcome.COMMITTED else 'may have'} published {other.subject} of "
+                    f"{log.store.uri}. Nothing was changed. To replace those rows, clear the task or start a new run."
+                )
+
+
+@dataclass(frozen=True)
+class NoNewerInput:
+    """The rows to replace were not made from a later version of a source than this run reads."""
+
+    scope: Scope
+    #: The sources whose version the user did not choose.
+    sources: Sequence[tuple[Pin, Store]]
+
+    def check(self, log: ReceiptLog) -> None:
+        behind = [(pin, store) for pin, store in self.sources if store.head().version > pin.version]
+        for entry in log.newest_first(lambda name: may_overlap(self.scope, name.scope_tag)) if behind else ():
+            if not overlaps(entry.scope, self.scope):
+                continue
+            newer = [
+                (pin, later) for pin, store in behind if (later := _later_pin(pin, store, entry.receipt))
+            ]
+            if not newer:
+                if covers(entry.scope, self.scope) and log.settle(entry).outcome is Outcome.COMMITTED:
+                    return  # it has replaced the rows of all runs before it
+            elif log.settle(entry).outcome.may_stand:
+                pin, later = newer[0]
+                raise Superseded(
+                    f"Superseded: {entry.receipt.author} has published {entry.receipt.subject} of {log.store.uri} "
+                    f"from version {later.version} of {pin.uri}, and this run reads the older version "
+                    f"{pin.version}. Nothing was changed. To publish from the latest version, pin anew. To "
+                    "put the older rows there, clear this task, or give the version to the pin."
+                )
+
+
+class RowsUnchanged:
+    """Rows that the run has read from its own target, or will replace there, are as they were at the pin."""
+
+    def __init__(self, pin: Pin, selections: Sequence[Selection], what: str) -> None:
+        self._pin, self._what, self._checked = pin, what, pin.version
+        self._rows = [SelectedRows(selection) for selection in selections]
+
+    def check(self, log: ReceiptLog) -> set[int]:
+        if self._checked == self._pin.version:
+            open_pinned(self._pin, log.store)
+        history = log.history
+        if history is None or any(rows.changed(history, self._checked) for rows in self._rows):
+            raise RowsChanged(
+                f"{log.store.uri} is both source and target, and {self._what} have changed since version "
+                f"{self._pin.version} was pinned. Nothing was published. Pin anew by clearing the snapshot task."
+            )
+        self._checked = history.head.version
+        return set[int]().union(*(rows.fragment_ids(history) for rows in self._rows))
+
+
+def in_order(job: Job, scope: Scope, sources: Mapping[str, Store]) -> list[Requirement]:
+    """Returns the requirements that keep a run from replacing newer rows with older ones."""
+    by_version = sorted(job.query.pins.items(), key=lambda named: named[1].version)
+    newest = {folder_of(pin.uri): (pin, sources[name]) for name, pin in by_version}
+    unchosen = [(pin, store) for pin, store in newest.values() if not pin.chosen]
+    return [
+        NoLaterRun(job.draft_receipt(), scope),
+        NoNewerInput(scope, [] if job.attempt.is_cleared else unchosen),
+    ]
+
+
+def _later_pin(mine: Pin, store: Store, other: Receipt) -> Pin | None:
+    """Returns another run's newest pin of the same table, if it is later than mine."""
+    pins = [Pin.from_json(data) for data in other.sources.values() if "version" in data]
+    later = [pin for pin in pins if pin.version > mine.version and folder_of(pin.uri) == folder_of(mine.uri)]
+    return next((pin for pin in later if is_same_table(pin, store) is not False), None)

@@ -1,0 +1,148 @@
+"""Adds or refreshes columns of the source itself, without rewriting its other columns.
+
+The transform's values are staged once, beside their rows' addresses. They are then merged into each fragment,
+and merged again if another writer changes that fragment before the commit.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import lance
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lance_late_fetch.changes.changed_rows import moved_from
+from lance_late_fetch.commit.atomicity import require_atomic_commits
+from lance_late_fetch.commit.order import take_place
+from lance_late_fetch.commit.receipt_log import ReceiptLog
+from lance_late_fetch.commit.requirements import Requirement, in_order
+from lance_late_fetch.errors import JobError, TransientError
+from lance_late_fetch.modes.column_merge import PINNED_ADDRESS, ColumnMerge, Merged
+from lance_late_fetch.modes.staging import Staging
+from lance_late_fetch.reading.source import Table
+from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.modes import AddColumns
+from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.scope import ColumnScope
+from lance_late_fetch.table.columns import check_names, find_name, portable
+from lance_late_fetch.table.fields import layout_of
+from lance_late_fetch.table.fragments import state_of
+from lance_late_fetch.table.history import History
+from lance_late_fetch.table.pins import open_pinned, pin_of
+from lance_late_fetch.table.store import Store
+from lance_late_fetch.writing.destination import match_columns, pair_columns
+from lance_late_fetch.writing.fragments import require_rows
+from lance_late_fetch.writing.new_columns import add_columns, require_can_add, unmarking_on_success
+from lance_late_fetch.writing.scratch import scratch_table, staged_table
+from lance_late_fetch.writing.transform import with_addresses, with_known_types
+
+
+def prepare(mode: AddColumns, job: Job, sources: Mapping[str, Store], log: ReceiptLog) -> Job:
+    return replace(job, attempt=take_place(log.store, job.attempt))
+
+
+def stage(mode: AddColumns, staging: Staging) -> "ColumnChange":
+    transform, target = staging.transform, staging.target
+    assert transform is not None
+    shape, head = staging.shape(), target.head()
+    made = tuple(
+        f for f in with_known_types(shape, head.schema, transform.name) if f.name not in shape.handed_on
+    )
+    if shape.reordered:
+        raise JobError(f"Transform {transform.name} reorders the rows. Return them in the order given.")
+    if not made:
+        raise JobError(f"Transform {transform.name} adds or changes no column.")
+    check_names([field.name for field in made])
+    _, new, filled_by = pair_columns(made, target, head, may_retype=True)
+    additions, columns = [portable(field.with_nullable(True)) for field in new.values()], list(filled_by)
+    require_can_add(target, head, additions)
+    require_atomic_commits(target)
+
+    scratch = staging.cleanup.enter_context(scratch_table(target, staging.job.attempt.id))
+    fields = [*map(pa.Field.with_name, made, columns), pa.field(PINNED_ADDRESS, pa.int64())]
+    destination = match_columns(pa.schema(fields), scratch, {})
+    staged = staging.write(
+        destination, partial(with_addresses, transform, made, shape.handed_on, destination.schema.names)
+    )
+    values = staged_table(scratch, destination, staged)
+    require_rows(sum(task.rows_produced for task in staged), values.open().count_rows())
+    if staging.job.target.checks:
+        staging.check(values)
+
+    staging.cleanup.enter_context(unmarking_on_success(target, additions))
+    add_columns(target, additions)
+    pair_columns(made, target, target.head(), may_retype=False)  # another writer may have added one meanwhile
+    return ColumnChange(staging, values, columns)
+
+
+class ColumnChange:
+    """Gives each fragment that has chosen rows a new data file with the columns."""
+
+    def __init__(self, staging: Staging, values: Table, columns: list[str]) -> None:
+        (self._pinned,) = staging.sources.values()
+        self._staging, self._values, self._columns = staging, values, columns
+        self._merged: dict[int, Merged] = {}
+        with staging.target.access("read"):
+            touched = set()
+            for batch in values.open().to_batches([PINNED_ADDRESS]):
+                touched.update(pc.shift_right(batch[0], 32).unique().to_pylist())
+            head = staging.target.head()
+            self._layout = self._layout_at(head)
+            self._merge_at(head, sorted(touched))
+        self._draft = staging.receipt()
+        self.scope = ColumnScope(
+            columns, {str(number): merged.rows for number, merged in self._merged.items()}
+        )
+        stores = {name: source.store for name, source in staging.sources.items()}
+        self.requirements: list[Requirement] = in_order(staging.job, self.scope, stores)
+
+    @property
+    def receipt(self) -> Receipt:
+        size = sum(merged.new_bytes for merged in self._merged.values())
+        return replace(self._draft, columns=self._columns, written_bytes=size)
+
+    @property
+    def owned_files(self) -> list[str]:
+        return [path for merged in self._merged.values() for path in merged.new_files]
+
+    def build(self, head: lance.LanceDataset | None) -> lance.LanceOperation.Update | None:
+        if head is None or self._layout_at(head) != self._layout:
+            raise TransientError(f"The columns of {self._pinned.pin.uri} changed while this run was writing.")
+        states = {
+            number: (f := head.get_fragment(number)) and state_of(f.metadata) for number in self._merged
+        }
+        if stale := [number for number, merged in self._merged.items() if merged.state != states[number]]:
+            self._merge_at(head, stale)
+            return None
+        live = [merged for merged in self._merged.values() if merged.updated is not None]
+        return lance.LanceOperation.Update(
+            updated_fragments=[merged.updated for merged in live if merged.updated],
+            fields_modified=sorted({field for merged in live for field in merged.modified_fields}),
+            update_mode="rewrite_columns",
+            updated_fragment_offsets={merged.fragment_id: merged.offsets for merged in live},
+        )
+
+    def _layout_at(self, head: lance.LanceDataset) -> object:
+        return {
+            number: what
+            for number, what in layout_of(head.lance_schema).items()
+            if what[0][0] in self._columns
+        }
+
+    def _merge_at(self, head: lance.LanceDataset, fragment_ids: list[int]) -> None:
+        if not fragment_ids:
+            return
+        pin, store = self._pinned.pin, self._pinned.store
+        names = open_pinned(pin, store).schema.names  # opened anew, so that a recreated table is noticed
+        inputs = tuple(filter(None, (find_name(name, names) for name in self._staging.schema.names)))
+        moved = moved_from(History(store, head), pin.version)
+        merge = ColumnMerge(
+            self._pinned, Table(pin_of(head, store), store), self._values, tuple(self._columns), inputs, moved
+        )
+        groups = np.array_split(sorted(fragment_ids), min(self._staging.cores, len(fragment_ids)))
+        for part in self._staging.map(
+            merge.into, [g.tolist() for g in groups], "Merge the columns into their fragments"
+        ):
+            self._merged |= {merged.fragment_id: merged for merged in part}

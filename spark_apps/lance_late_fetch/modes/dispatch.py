@@ -1,0 +1,37 @@
+"""Finds the module of a job's mode. This is the only place that branches on the mode."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from lance_late_fetch.commit.loop import Change
+from lance_late_fetch.commit.receipt_log import ReceiptLog
+from lance_late_fetch.modes import add_columns, increment, overwrite, replace
+from lance_late_fetch.modes.staging import Staging
+from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.modes import AddColumns, AddIncrement, Mode, Overwrite, ReplacePartition
+from lance_late_fetch.table.store import Store
+
+
+class ModeModule(Protocol):
+    def prepare(self, mode: Any, job: Job, sources: Mapping[str, Store], log: ReceiptLog) -> Job | None:
+        """Runs before Spark starts. Returns the job to launch, or None if there is nothing to do."""
+
+    def stage(self, mode: Any, staging: Staging) -> Change:
+        """Runs on the driver. Writes the run's files, and returns the change that publishes them."""
+
+
+_MODULES: dict[type[Mode], ModeModule] = {
+    ReplacePartition: replace,
+    Overwrite: overwrite,
+    AddIncrement: increment,
+    AddColumns: add_columns,
+}
+
+
+def prepare(job: Job, sources: Mapping[str, Store], log: ReceiptLog) -> Job | None:
+    return _MODULES[type(job.target.mode)].prepare(job.target.mode, job, sources, log)
+
+
+def stage(staging: Staging) -> Change:
+    mode = staging.job.target.mode
+    return _MODULES[type(mode)].stage(mode, staging)

@@ -1,0 +1,87 @@
+"""Runs a job once. The operators, the command line and the library all come through here."""
+
+import contextlib
+import logging
+from pathlib import PurePosixPath
+from typing import Protocol
+
+from lance_late_fetch.commit.order import leaving_no_trace_if_refused
+from lance_late_fetch.commit.receipt_log import ReceiptLog
+from lance_late_fetch.errors import JobError, LateFetchError, TransientError
+from lance_late_fetch.modes import dispatch
+from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.table.pins import open_pinned
+from lance_late_fetch.table.store import Store
+
+logger = logging.getLogger(__name__)
+
+_OTHER_FORMATS = (
+    ".parquet",
+    ".pq",
+    ".orc",
+    ".avro",
+    ".csv",
+    ".tsv",
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".arrow",
+    ".gz",
+)
+
+
+class Launcher(Protocol):
+    def launch(self, job: Job, credentials: Credentials) -> None:
+        """Starts a driver for the job, and waits for it. Raises if it sees the job fail."""
+
+
+def run(job: Job, credentials: Credentials, launcher: Launcher) -> Receipt | None:
+    """Returns the run's receipt, or None if the job had nothing to do.
+
+    Only the target tells whether the run has published, because exit codes and output can be lost.
+    """
+    target, run_key = Store(job.target.table, credentials.target), job.attempt.run_key
+    log = ReceiptLog(target)
+    if receipt := log.receipt_of(run_key):
+        logger.info("Try %s of this run has already published, so Spark is not started.", receipt.try_number)
+        return receipt
+    if log.history is None:
+        _require_table_name(target)
+    with leaving_no_trace_if_refused(target, job.attempt):
+        prepared = prepare(job, credentials, log)
+        if prepared is None:
+            return None
+        try:
+            launcher.launch(prepared, credentials)
+        except Exception:
+            with contextlib.suppress(LateFetchError):
+                log.refresh()
+                if receipt := log.receipt_of(run_key):
+                    return receipt
+            raise
+    log.refresh()
+    if receipt := log.receipt_of(run_key):
+        return receipt
+    raise TransientError("Spark's driver exited with code 0, but the target has no commit from this run.")
+
+
+def prepare(job: Job, credentials: Credentials, log: ReceiptLog) -> Job | None:
+    """Does what needs no Spark. Returns the job to launch, or None if there is nothing to do."""
+    sources = {
+        name: Store(pin.table, credentials.sources.get(name, {})) for name, pin in job.query.pins.items()
+    }
+    with log.store.access("read"):
+        prepared = dispatch.prepare(job, sources, log)
+    for name, pin in prepared.query.pins.items() if prepared else ():
+        open_pinned(pin, sources[name])  # it takes no cluster to tell that a version has vanished
+    return prepared
+
+
+def _require_table_name(target: Store) -> None:
+    if (suffix := PurePosixPath(target.folder[1]).suffix.lower()) in _OTHER_FORMATS:
+        raise JobError(
+            f"The target {target.uri} is named like a {suffix} file, but a run writes only Lance tables. "
+            "Give it a name that ends in .lance."
+        )

@@ -1,0 +1,112 @@
+"""The tables that the library's `read` has opened, so that a DataFrame can be traced back to them."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from pyspark import SparkContext
+from pyspark.sql import DataFrame, SparkSession
+
+from lance_late_fetch.archive import write_archive
+from lance_late_fetch.catalyst import metrics, statement
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.reading.source import Source, Table
+from lance_late_fetch.spark.inputs import Inputs, open_table
+from lance_late_fetch.spark.scans import runnable_stand_in
+from lance_late_fetch.spec.hashing import digest
+from lance_late_fetch.spec.pin import TARGET, Pin
+from lance_late_fetch.spec.query import Query
+from lance_late_fetch.table.store import Store
+
+#: What differs between two plans of one query: the ids of attributes, subqueries and CTEs.
+_NUMBERING = re.compile(r"#\d+|(?<=lambda )\w+_\d+|(?<=CTERelation(?:Def|Ref) )\d+")
+
+
+class OpenedTables:
+    def __init__(self, context: SparkContext) -> None:
+        #: Each source under the id of its stand-in, and the number of Spark's next job when it was opened.
+        self._stand_ins: dict[int, Source] = {}
+        self._first_jobs: dict[int, int] = {}
+        #: The sources behind each result of `fetch`, under the id of its leaf.
+        self._fetched: dict[int, Sequence[Source]] = {}
+        self._folder = tempfile.TemporaryDirectory()
+        if (
+            not str(context.master).startswith("local") and Path(__file__).exists()
+        ):  # not itself in an archive
+            context.addPyFile(str(write_archive(Path(self._folder.name), {})))
+
+    def add(self, spark: SparkSession, pin: Pin, store: Store, with_address: bool) -> DataFrame:
+        is_pending = pin.since == TARGET
+        source = Source(
+            Path(store.folder[1] or store.folder[0]).stem,
+            Table(pin, store) if is_pending else open_table(pin, store),
+        )
+        refusal = f'Only an incremental publish knows the rows of since="{TARGET}"' if is_pending else None
+        rdd_id, frame = runnable_stand_in(spark, source, with_address, refusal)
+        self._stand_ins[rdd_id], self._first_jobs[rdd_id] = source, metrics.next_job(spark)
+        return frame
+
+    def add_fetched(self, frame: DataFrame, sources: Sequence[Source]) -> DataFrame:
+        for rdd_id in statement.rdd_ids(frame):
+            self._fetched[rdd_id] = sources
+        return frame
+
+    def inputs(self, frame: DataFrame, always_heavy: Sequence[str] = ()) -> Inputs:
+        """Returns a DataFrame's sources. Each is named for its table, with a number only if two names collide."""
+        named: dict[Pin, Source] = {}
+
+        def in_this_frame(source: Source) -> Source:
+            if source.table.pin not in named:
+                taken = {other.name.lower() for other in named.values()}
+                candidates = [source.name, *(f"{source.name}_{n + 2}" for n in range(len(taken)))]
+                name = next(name for name in candidates if name.lower() not in taken)
+                named[source.table.pin] = source.variant(name, always_heavy)
+            return named[source.table.pin]
+
+        ids = statement.rdd_ids(frame)
+        stand_ins = {
+            rdd_id: in_this_frame(self._stand_ins[rdd_id]) for rdd_id in ids if rdd_id in self._stand_ins
+        }
+        fetched = [in_this_frame(source) for rdd_id in ids for source in self._fetched.get(rdd_id, ())]
+        return Inputs(
+            frame,
+            stand_ins,
+            first_jobs={rdd_id: self._first_jobs[rdd_id] for rdd_id in stand_ins},
+            fetched=fetched,
+        )
+
+    def inputs_for(self, frame: DataFrame, query: Query) -> Inputs:
+        """Returns the sources with only the rows that the runner has left to an incremental job."""
+        inputs = self.inputs(frame, query.require_late)
+        for source in inputs.sources:
+            pin, table = query.pins[source.name], source.table
+            if pin.since == table.pin.since:
+                continue
+            if inputs.was_read_outside_the_plan(source.name) or statement.uses_cache(frame):
+                raise JobError(
+                    f"The target already has some rows of {source.name}, and an action, a cache or fetch has used "
+                    f"them. Read it with since={pin.since}, or leave those steps out."
+                )
+            narrowed = Source(source.name, Table(pin, table.store, query.added_rows.get(source.name)))
+            narrowed = narrowed.variant(source.name, query.require_late)
+            inputs = replace(
+                inputs, stand_ins={i: narrowed if s is source else s for i, s in inputs.stand_ins.items()}
+            )
+        return inputs
+
+    @staticmethod
+    def describe(frame: DataFrame) -> str:
+        """Returns a hash of a DataFrame's plan that is the same in another Spark session."""
+        return digest(_NUMBERING.sub("", statement.plan_text(frame)))
+
+
+_OPENED: WeakKeyDictionary[SparkContext, OpenedTables] = WeakKeyDictionary()
+
+
+def opened_in(spark: SparkSession) -> OpenedTables:
+    if spark.sparkContext not in _OPENED:
+        _OPENED[spark.sparkContext] = OpenedTables(spark.sparkContext)
+    return _OPENED[spark.sparkContext]

@@ -1,0 +1,143 @@
+"""What a job reads, and what it computes from that."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.spec.hashing import without_defaults
+from lance_late_fetch.spec.pin import Pin
+from lance_late_fetch.spec.table import clean_uri
+from lance_late_fetch.spec.values import Value, plain, value_from_json, value_to_json
+from lance_late_fetch.user_code import checked_name
+
+#: Ranges of row addresses as start, stop, start, stop…, in order. None of them spans two fragments.
+Bounds = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Parquet:
+    """A Parquet file or folder as a source. It has no versions, so the first try records its files."""
+
+    uri: str
+
+    def to_json(self) -> dict[str, Any]:
+        return {"uri": self.uri}
+
+
+@dataclass(frozen=True)
+class Query:
+    sources: Mapping[str, Pin | Parquet]
+    sql: str | None = None
+    parameters: Mapping[str, Value] = field(default_factory=dict)
+    require_late: tuple[str, ...] = ()
+    #: The "module:function" that makes a DataFrame, in place of `sql`.
+    job: str | None = None
+    #: The "module:function" or "module:Class" that is run on each batch of the result.
+    transform: str | None = None
+    #: The scalar indexes that scans may use, as `ds_idx` or `crawl.ds_idx`.
+    trust_indexes: tuple[str, ...] = ()
+    #: In place of `sql`: describes a DataFrame that the caller has built in its own Spark session.
+    frame: str | None = None
+    #: Where the rows of a source with `since` are, if the runner has already found that out.
+    added_rows: Mapping[str, Bounds] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if [self.sql, self.job, self.frame].count(None) != 2:
+            raise JobError("Give exactly one of sql and job.")
+        for name in ("job", "transform"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, checked_name(getattr(self, name), name))
+        if not self.sources and self.frame is None:
+            raise JobError("The job has no source. Name at least one table.")
+        if len({name.lower() for name in self.sources}) < len(self.sources):
+            raise JobError(
+                f"Spark ignores case, so the source names {list(self.sources)} must differ by more."
+            )
+        # Editors on Windows start a file with a byte-order mark, which Spark takes for a token.
+        object.__setattr__(self, "sql", self.sql and self.sql.lstrip("\ufeff").strip())
+        if self.sql == "":
+            raise JobError("The SQL is empty. Give one query.")
+        parameters = {name: plain(value, f"parameter {name!r}") for name, value in self.parameters.items()}
+        object.__setattr__(self, "parameters", parameters)
+
+    @property
+    def pins(self) -> dict[str, Pin]:
+        return {name: source for name, source in self.sources.items() if isinstance(source, Pin)}
+
+    @property
+    def pins_with_since(self) -> dict[str, Pin]:
+        return {name: pin for name, pin in self.pins.items() if pin.since is not None}
+
+    def computation(self) -> dict[str, Any]:
+        """Returns what decides the result's rows apart from the sources, as JSON."""
+        parameters = {name: value_to_json(value) for name, value in self.parameters.items()}
+        return without_defaults(
+            {
+                "sql": self.sql,
+                "parameters": parameters,
+                "job": self.job,
+                "transform": self.transform,
+                "frame": self.frame,
+            }
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **self.computation(),
+            "sources": {name: source.to_json() for name, source in self.sources.items()},
+            "require_late": list(self.require_late),
+            "trust_indexes": list(self.trust_indexes),
+            "added_rows": {name: list(bounds) for name, bounds in self.added_rows.items()},
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        return cls(
+            sources={
+                name: Pin.from_json(source) if "version" in source else Parquet(source["uri"])
+                for name, source in data["sources"].items()
+            },
+            sql=data.get("sql"),
+            parameters={name: value_from_json(value) for name, value in data.get("parameters", {}).items()},
+            require_late=tuple(data["require_late"]),
+            job=data.get("job"),
+            transform=data.get("transform"),
+            trust_indexes=tuple(data["trust_indexes"]),
+            frame=data.get("frame"),
+            added_rows={name: tuple(bounds) for name, bounds in data["added_rows"].items()},
+        )
+
+
+def is_parquet(uri: str) -> bool:
+    return uri.strip().rstrip("/").lower().endswith(".parquet")
+
+
+def parquet(uri: str) -> Parquet:
+    """Returns a Parquet source. Its scheme stays as it is given, because `s3a` is not `s3` to Spark."""
+    return Parquet(uri.strip().rstrip("/") if "://" in uri else clean_uri(uri))
+
+
+def rows_for_new_columns(
+    pin: Pin,
+    where: str | None,
+    read_columns: Sequence[str],
+    transform: str,
+    parameters: Mapping[str, Value],
+    trust_indexes: Sequence[str] = (),
+) -> Query:
+    """Returns the query of a job that adds columns: it hands the chosen rows to the transform."""
+    columns = ", ".join(map(quoted, read_columns)) or "*"
+    condition = "" if where is None else f" WHERE (\n{where.strip().rstrip(';')}\n)"
+    sql = f"SELECT {columns} FROM source{condition}"
+    return Query({"source": pin}, sql, parameters, transform=transform, trust_indexes=tuple(trust_indexes))
+
+
+def quoted(name: str) -> str:
+    """Returns a name as an identifier of Spark SQL."""
+    return "`" + name.replace("`", "``") + "`"
+
+
+def names(given: str | Sequence[str]) -> tuple[str, ...]:
+    """Accepts one name in place of a list of them."""
+    return (given,) if isinstance(given, str) else tuple(given)

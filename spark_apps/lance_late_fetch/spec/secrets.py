@@ -1,0 +1,63 @@
+"""Which of Lance's storage options are secret, and how they are kept out of messages."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
+
+#: Every other option is a secret, whatever its name.
+_HARMLESS = re.compile(
+    r"((aws|azure|azure_storage|google|oss|cos|tos)_)?("
+    r"(default_)?region(_name)?|endpoint(_url(_s3|_sts)?)?|base_url|authority_host|bucket(_name)?|container_name"
+    r"|access_key_id|account_name|(tenant|client|authority|object)_id|role_arn|role_session_name|profile"
+    r"|addressing_style|provider_scheme|server_side_encryption|sse_kms_key_id|checksum_algorithm"
+    r"|conditional_put|copy_if_not_exists|user_agent|default_content_type|expires_at_millis"
+    r"|\w*(timeout|retries|retry_count|interval|per_host))",
+    re.IGNORECASE,
+)
+_SHORTEST_SECRET = 4  # masking a shorter value would garble ordinary words
+#: A store that refuses a request may quote its headers. These can hold a token that no option has.
+_TOKEN_HEADER = re.compile(
+    r"""(x-(?:amz|oss|cos|tos)-security-token["']?\s*[:=]\s*["']?|Bearer )[\w+/=.%-]+""", re.I
+)
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """Lance's storage options for each table of a job. They reach the driver apart from the job."""
+
+    sources: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
+    target: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def secrets(self) -> list[str]:
+        return [secret for options in (*self.sources.values(), self.target) for secret in secrets_in(options)]
+
+
+def secrets_in(options: Mapping[str, str]) -> list[str]:
+    """Returns the secret values, each in all the forms in which a message may quote it."""
+    found = set()
+    for name, value in options.items():
+        is_harmless = _HARMLESS.fullmatch(name) or value.lower() in ("true", "false")
+        for secret in [*_secret_parts(value), *([] if is_harmless else [value])]:
+            found |= {secret, quote(secret, safe=""), unquote(secret), json.dumps(secret)[1:-1]}
+    return sorted(secret for secret in found if len(secret) >= _SHORTEST_SECRET)
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return _TOKEN_HEADER.sub(r"\1***", text)
+
+
+def _secret_parts(value: str) -> Iterator[str]:
+    """Yields the password of a URL, the signature of a SAS, and the keys of a service account's JSON."""
+    with contextlib.suppress(ValueError):
+        yield urlsplit(value).password or ""
+    yield from (part for name, part in parse_qsl(value.rpartition("?")[2]) if name == "sig")
+    if value.startswith("{"):
+        with contextlib.suppress(ValueError):
+            members = json.loads(value).items()
+            yield from (str(part) for name, part in members if re.search("key|secret|token$", name))

@@ -1,0 +1,111 @@
+"""The values that users give as parameters and as partitions, and their form in JSON."""
+
+import base64
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from typing import Any
+
+from lance_late_fetch.errors import JobError
+
+Value = str | bool | int | float | Decimal | bytes | date | datetime | list["Value"] | None
+PartitionValue = str | bool | int | date | datetime | None
+
+_PARSERS: dict[str, Callable[[str], Value]] = {
+    "float": float,
+    "decimal": Decimal,
+    "bytes": base64.b64decode,
+    "date": date.fromisoformat,
+    "timestamp": datetime.fromisoformat,
+}
+
+
+@dataclass(frozen=True)
+class Exactly:
+    """A partition value that is meant as it is, such as `Exactly("")` or `Exactly(None)` for null.
+
+    Without it these are refused, because they are what a template gives when its variable is missing.
+    """
+
+    value: PartitionValue
+
+
+def plain(value: object, what: str) -> Value:
+    """Converts a value to a standard type. The cluster has neither pendulum nor the user's classes."""
+    if isinstance(value, datetime):
+        moment = value.astimezone(UTC) if value.tzinfo else value
+        return datetime(*moment.timetuple()[:6], moment.microsecond, tzinfo=UTC)
+    if isinstance(value, date):
+        return date(value.year, value.month, value.day)
+    if isinstance(value, list | tuple):
+        return [plain(item, what) for item in value]
+    if isinstance(value, str):
+        return "".join(value)
+    if value is None or isinstance(value, bool | Decimal | bytes):
+        return value
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, float):
+        return float(value)
+    raise JobError(
+        f"The {what} is a {type(value).__name__}. "
+        "Use a string, number, boolean, date, datetime, bytes, None or a list of those."
+    )
+
+
+def value_to_json(value: Value) -> Any:
+    """Writes a type that JSON lacks as an object, such as `{"date": "2026-01-03"}`."""
+    if isinstance(value, list):
+        return [value_to_json(item) for item in value]
+    if isinstance(value, date):
+        return {"timestamp" if isinstance(value, datetime) else "date": value.isoformat()}
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, Decimal | float):
+        return {"decimal" if isinstance(value, Decimal) else "float": str(value)}
+    return value
+
+
+def value_from_json(data: Any) -> Any:
+    if isinstance(data, list):
+        return [value_from_json(item) for item in data]
+    if isinstance(data, dict):
+        ((kind, text),) = data.items()
+        return _PARSERS[kind](text)
+    return data
+
+
+def partition_values(given: Mapping[str, object] | None) -> dict[str, PartitionValue]:
+    """Checks a partition as the user gave it, and returns it with plain values."""
+    partition: dict[str, PartitionValue] = {}
+    for column, raw in sorted((given or {}).items()):
+        value = plain(raw.value if isinstance(raw, Exactly) else raw, f"partition column {column!r}")
+        is_blank = value is None or (isinstance(value, str) and value.strip() in ("", "None"))
+        if is_blank and not isinstance(raw, Exactly):
+            raise JobError(
+                f"The value for partition column {column!r} is {value!r}. If it comes from a template, "
+                "the run may have no logical date: trigger it with one, or pass the value as a parameter. "
+                f"If you mean it, write Exactly({value!r}), or on the command line "
+                f"{column}:{'null=' if value is None else 'exactly=' + str(value)}."
+            )
+        if not isinstance(value, str | int | date | None):
+            raise JobError(
+                f"The value for partition column {column!r} is a {type(value).__name__}. "
+                "Use a string, an integer, a boolean, a date or a timestamp."
+            )
+        partition[column] = value
+    return partition
+
+
+def partition_text(value: PartitionValue) -> str | None:
+    if value is None:
+        return None
+    return value.isoformat() if isinstance(value, date) else str(value)
+
+
+def partition_label(partition: Mapping[str, str | None]) -> str:
+    """Returns a partition as people read it, such as `ds=2026-01-03, lang=null`."""
+    return ", ".join(
+        f"{column}={'null' if text is None else text or repr('')}" for column, text in partition.items()
+    )

@@ -1,0 +1,51 @@
+"""Questions about a version's fragments, answered from its manifest."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import lance
+from lance.fragment import FragmentMetadata
+
+from lance_late_fetch.errors import JobError
+
+#: Fragment id → its first data file and its deletion file. Equal values mean the same live rows.
+RowFiles = dict[int, str]
+
+
+def fragments_of(dataset: lance.LanceDataset) -> list[FragmentMetadata]:
+    return [fragment.metadata for fragment in dataset.get_fragments()]
+
+
+def fragment_at(dataset: lance.LanceDataset, fragment_id: int) -> lance.LanceFragment:
+    fragment = dataset.get_fragment(fragment_id)
+    assert fragment is not None
+    return fragment
+
+
+def row_files(fragments: Iterable[FragmentMetadata]) -> RowFiles:
+    return {f.id: f"{f.files[0].path if f.files else ''} {_deletion_file(f)}" for f in fragments}
+
+
+def state_of(fragment: FragmentMetadata) -> str:
+    """Returns a text that changes whenever the fragment's rows or values may have."""
+    files = [(file.path, file.fields) for file in fragment.files]
+    return f"{fragment.id} {files} {_deletion_file(fragment)} {fragment.overlays}"
+
+
+def data_files(fragments: Iterable[FragmentMetadata]) -> set[str]:
+    return {file.path for fragment in fragments for file in fragment.files}
+
+
+def require_distinct_ids(dataset: lance.LanceDataset, uri: str) -> None:
+    """Refuses a table in which a row address could mean two rows."""
+    for fragment_id, count in Counter(dataset.fragment_ids()).most_common(1):
+        if count > 1:
+            raise JobError(
+                f"{count} fragments of {uri} have the id {fragment_id}, as some old Lance writers left them, so its "
+                "row addresses are ambiguous. Copy its rows to a new table with lance.write_dataset, and use that."
+            )
+
+
+def _deletion_file(fragment: FragmentMetadata) -> str:
+    file = fragment.deletion_file
+    return "" if file is None else f"{file.read_version}-{file.id}"

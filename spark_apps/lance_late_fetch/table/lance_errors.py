@@ -1,0 +1,55 @@
+"""Tells Lance's errors apart.
+
+Most have no type of their own, so their wording decides. Only Lance's own fixed wording counts: a message also
+has the table's path, and whatever the store has answered.
+"""
+
+import re
+
+from lance.commit import CommitConflictError
+
+_MISSING = re.compile(r"Dataset at path .*? was not found: |Not found: ", re.DOTALL)
+_CONFLICT = re.compile(
+    r"Retryable commit conflict for version |Commit conflict for version |Incompatible transaction: "
+    r"|Too many concurrent writers"
+)
+_INVALID = re.compile(r"Invalid user input: |Not supported: |LanceError\(Schema\): ")
+#: The first of these in a message is Lance's. The store's answer follows it.
+_STATUS = re.compile(r"Server returned non-2xx status code: (\d{3})|response: Parts \{ status: (\d{3})")
+_SIGN_IN = "Error performing token request"
+_LOCAL_REFUSAL = re.compile(r"\(os error (13|30)\)")
+
+
+def is_missing(error: BaseException) -> bool:
+    """Whether the table, or that version of it, does not exist."""
+    return bool(_MISSING.match(str(error)))
+
+
+def is_conflict(error: BaseException) -> bool:
+    """Whether another writer committed first. Lance's compaction and deletes raise a plain OSError for that."""
+    return isinstance(error, CommitConflictError) or bool(_CONFLICT.match(str(error)))
+
+
+def is_invalid(error: BaseException) -> bool:
+    """Whether Lance refuses the arguments or the data themselves."""
+    return bool(_INVALID.match(str(error)))
+
+
+def http_status(error: BaseException, path: str) -> int | None:
+    """Returns the status with which the store answered. `path` is the table's, within its bucket."""
+    match = _STATUS.search(_without(path, error))
+    return int(match[1] or match[2]) if match else None
+
+
+def is_denied(error: BaseException, path: str) -> bool:
+    """Whether the store, its sign-in service or the file system refuses this identity."""
+    text = _without(path, error)
+    if (match := _STATUS.search(text)) is None:
+        return bool(_LOCAL_REFUSAL.search(text))
+    status = http_status(error, path)
+    return status in (401, 403) or (status == 400 and _SIGN_IN in text[: match.start()])
+
+
+def _without(path: str, error: BaseException) -> str:
+    # Each of the wordings has a space, so a path without one cannot imitate it. Removing "t" would garble them.
+    return str(error).replace(path.strip("/"), "") if " " in path else str(error)

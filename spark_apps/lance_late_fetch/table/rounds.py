@@ -1,0 +1,37 @@
+"""Taking turns with other writers. The engine is shipped without dependencies, so without a retry library."""
+
+import itertools
+import logging
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from lance_late_fetch.errors import Conflict, TransientError
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 600
+_LONGEST_PAUSE_SECONDS = 2
+
+T = TypeVar("T")
+
+
+def rounds(goal: str) -> Iterator[int]:
+    """Counts rounds, with a random pause between them, and raises when the time is up."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for number in itertools.count():
+        yield number
+        if time.monotonic() > deadline:
+            raise TransientError(f"Could not {goal} in {number + 1} rounds: other writers kept changing it.")
+        time.sleep(random.uniform(0, min(_LONGEST_PAUSE_SECONDS, 0.02 * 2 ** min(number, 10))))
+
+
+def until_no_conflict(goal: str, change: Callable[[], T]) -> T:
+    """Repeats a change until no other writer gets in first."""
+    for _ in rounds(goal):
+        try:
+            return change()
+        except Conflict:
+            log.info("Another writer got in first, so the step to %s is repeated.", goal)
+    raise AssertionError("rounds() ends by raising")

@@ -1,0 +1,228 @@
+"""A Store is one table's folder, with the keys to reach it."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from urllib.parse import urlsplit
+
+import lance
+from lance.file import LanceFileSession
+
+from lance_late_fetch.errors import STORE_ERRORS, Conflict, JobError, LateFetchError, StoreError, brief
+from lance_late_fetch.spec.secrets import redact, secrets_in
+from lance_late_fetch.spec.table import TableRef
+from lance_late_fetch.table import lance_errors
+from lance_late_fetch.table.environment import Environment
+
+_REQUESTS_AT_ONCE = 32
+_PUBLIC_CLOUDS = (
+    ".amazonaws.com",
+    ".blob.core.windows.net",
+    ".dfs.core.windows.net",
+    "storage.googleapis.com",
+)
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Store:
+    """Opens a table, commits to it, and keeps small files beside it.
+
+    Its methods raise only the engine's own errors, with no secret in them. It can be sent to Spark's workers.
+    """
+
+    table: TableRef
+    #: Lance's `storage_options`.
+    options: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def at(cls, uri: str, options: Mapping[str, str] | None = None) -> Self:
+        return cls(TableRef(uri), dict(options or {}))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # What is cached belongs to this process.
+        return type(self), (self.table, self.options)
+
+    @property
+    def uri(self) -> str:
+        return self.table.uri
+
+    @property
+    def is_local(self) -> bool:
+        return self.table.is_local
+
+    @property
+    def storage_options(self) -> dict[str, str]:
+        """The options to give Lance. Make such calls within `access`."""
+        return self._environment.inherited | dict(self.options)
+
+    @property
+    def secrets(self) -> list[str]:
+        return secrets_in(self.storage_options)
+
+    def child(self, path: str) -> Self:
+        """Returns the store of a table in a folder below this one."""
+        base, mark, query = (self.uri, "", "") if self.is_local else self.uri.partition("?")
+        return self.beside(f"{base}/{path}{mark}{query}")
+
+    def beside(self, uri: str) -> Self:
+        """Returns the store of another table that the same keys reach."""
+        return replace(self, table=replace(self.table, uri=uri))
+
+    def is_same_as(self, other: "Store") -> bool:
+        """Whether both name one folder, however they spell it."""
+        return (self._server, self.folder) == (other._server, other.folder)
+
+    @property
+    def folder(self) -> tuple[str, str]:
+        """The bucket, and the path in it."""
+        if self.is_local:
+            return "", str(Path(self.uri).resolve())
+        parts = urlsplit(self.uri)
+        return parts.netloc.partition("@")[0], parts.path.rstrip("/")
+
+    @contextlib.contextmanager
+    def access(self, doing: str) -> Iterator[None]:
+        """Surrounds calls to Lance, and turns its errors into the engine's. `doing` is a verb, such as "read"."""
+        try:
+            with self._environment.isolated():
+                yield
+        except STORE_ERRORS as error:
+            raise self.error(doing, error) from None
+
+    def error(self, doing: str, cause: BaseException) -> LateFetchError:
+        """Returns the engine's error for one of Lance's."""
+        message = f"Cannot {doing} {self.uri}: {redact(brief(cause), self.secrets)}"
+        if lance_errors.is_denied(cause, self.folder[1]):
+            return JobError(
+                f"Access was refused to {self._identity}. Check its keys and permissions. {message}"
+            )
+        return (Conflict if lance_errors.is_conflict(cause) else StoreError)(message)
+
+    def open(self, version: int | None = None) -> lance.LanceDataset | None:
+        """Returns a version, by default the latest. None if the table or the version does not exist."""
+        with self.access("open"):
+            try:
+                return lance.dataset(self.uri, version=version, storage_options=self.storage_options)
+            except STORE_ERRORS as error:
+                if lance_errors.is_missing(error):
+                    return None
+                raise
+
+    def head(self) -> lance.LanceDataset:
+        """Returns the latest version of a table that must exist."""
+        dataset = self.open()
+        if dataset is None:
+            raise JobError(f"There is no Lance table at {self.uri}. Check the URI and the connection.")
+        return dataset
+
+    def commit(self, transaction: lance.Transaction, retries: int = 0) -> lance.LanceDataset:
+        with self.access("commit to"):
+            # By URI, not by dataset: only then does Lance fail if the version that was read has been cleaned away.
+            return lance.LanceDataset.commit(
+                self.uri, transaction, max_retries=retries, storage_options=self.storage_options
+            )
+
+    @contextlib.contextmanager
+    def dropped_afterwards(self) -> Iterator[Self]:
+        try:
+            yield self
+        finally:
+            with contextlib.suppress(LateFetchError), self.access("drop"):  # maintenance removes a leftover
+                lance.LanceDataset.drop(self.uri, self.storage_options)
+
+    @cached_property
+    def files(self) -> LanceFileSession:
+        """The files in the table's folder. Make calls on it within `access`."""
+        with self.access("reach"):
+            return LanceFileSession(self.uri, self.storage_options)
+
+    def list(self, folder: str | None = None) -> list[str]:
+        with self.access("list the files of"):
+            return self.files.list(folder)
+
+    def exists(self, path: str) -> bool:
+        with self.access("look for a file in"):
+            return self.files.contains(path)
+
+    def delete(self, path: str) -> None:
+        """Deletes a file, if it is there."""
+        try:
+            with self.access("delete a file of"):
+                self.files.delete_file(path)
+        except StoreError:
+            if self.exists(path):
+                raise
+
+    def write_json(self, path: str, data: Mapping[str, Any]) -> None:
+        with self.access("write to"), tempfile.TemporaryDirectory() as folder:
+            local = Path(folder, "file.json")
+            local.write_text(json.dumps(data), encoding="utf-8")
+            self.files.upload_file(local, path)
+
+    def read_json(self, path: str) -> dict[str, Any] | None:
+        """Returns None if there is no such file."""
+        try:
+            return self._download(path)
+        except StoreError:  # its owner may have replaced or deleted the file during the download
+            return self._download(path) if self.exists(path) else None
+
+    def take_json(self, path: str) -> dict[str, Any] | None:
+        """Reads a file that is needed only once, and deletes it."""
+        data = self.read_json(path)
+        if data is not None:
+            with contextlib.suppress(LateFetchError):
+                self.delete(path)
+        return data
+
+    def each(self, request: Callable[[T], R], items: Sequence[T]) -> Sequence[R]:
+        """Makes a request for each item: side by side on a remote store, and in turn on a local disk."""
+        if self.is_local or len(items) < 2:
+            return [request(item) for item in items]
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return [*pool.map(request, items)]
+
+    def _download(self, path: str) -> dict[str, Any]:
+        with self.access("read a file of"), tempfile.TemporaryDirectory() as folder:
+            self.files.download_file(path, local := Path(folder, "file.json"))
+            return dict(json.loads(local.read_bytes()))
+
+    @property
+    def _environment(self) -> Environment:
+        return Environment.of("" if self.is_local else urlsplit(self.uri).scheme, self.options)
+
+    @property
+    def _identity(self) -> str:
+        if self.table.conn_id:
+            return f"connection {self.table.conn_id!r}"
+        return "the given storage_options" if self.options else "this machine's identity"
+
+    @property
+    def _server(self) -> tuple[str, ...]:
+        """The kind of store, the Azure account, and the endpoint unless it is the cloud's own."""
+        if self.is_local:
+            return ()
+        parts, endpoint = urlsplit(self.uri), urlsplit((self._environment.endpoint or "").lower())
+        kind = {"s3+ddb": "s3", "abfss": "az"}.get(parts.scheme, parts.scheme)
+        host = (endpoint.hostname or "").removeprefix(f"{self.folder[0]}.")
+        own = (
+            ""
+            if host.endswith(_PUBLIC_CLOUDS)
+            else f"{host}:{endpoint.port or ''}{endpoint.path}".strip(":/")
+        )
+        if kind != "az":
+            return kind, own
+        named = [
+            v for k, v in (*self.options.items(), *os.environ.items()) if k.lower().endswith("account_name")
+        ]
+        account = parts.netloc.partition("@")[2].partition(".")[0] or next(iter(named), "")
+        return kind, own, account.lower()
