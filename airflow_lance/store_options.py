@@ -1,12 +1,14 @@
 """Turns the fields of a `lance` connection into the options that Lance has for each kind of store."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
 from lance_late_fetch.errors import JobError
 
+_IP_ADDRESS = re.compile(r"[\d.]+|localhost")
 _VIRTUAL = "aws_virtual_hosted_style_request"
 
 #: Field of the form, or key of Extra → Lance's option. Any other key of Extra is passed on as it is.
@@ -82,6 +84,10 @@ def storage_options(connection: Any, uri: str | None) -> dict[str, str]:
     options = {key: text for key, text in texts.items() if text}
     if options.get(names["host"], "").startswith("http://"):
         options.setdefault("allow_http", "true")
+    if names is _BY_SCHEME["oss"] and _IP_ADDRESS.fullmatch(
+        urlsplit(options.get("oss_endpoint", "")).hostname or ""
+    ):
+        options["addressing_style"] = "path"  # no bucket's name can go before an address
     return _for_s3(options, uri) if names is _S3 else options
 
 

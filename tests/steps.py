@@ -97,3 +97,11 @@ def shouts(batch):
 def slow(batch):
     time.sleep(0.3)
     return batch
+
+
+def mark_one(batch):
+    return batch.append_column("mark", pa.repeat("one", batch.num_rows))
+
+
+def mark_two(batch):
+    return batch.append_column("mark", pa.repeat("two", batch.num_rows))

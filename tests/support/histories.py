@@ -93,10 +93,12 @@ def play(seed, folder, length=30):
     chance, outcomes = random.Random(seed), Counter()
     series, played = Series(Path(folder), stable=seed % 2 == 1), []
     series.append()
-    for table, step in [
-        *chance.choices(list(STEPS), list(STEPS.values()), k=length),
-        ("source", "increment"),
-    ]:
+    # Each history leaves some steps out and makes others common, so that rare sequences come up.
+    weights = [
+        weight * (1 if step in ("increment", "append") else chance.choice([0, 0, 1, 4]))
+        for (_, step), weight in STEPS.items()
+    ]
+    for table, step in [*chance.choices(list(STEPS), weights, k=length), ("source", "increment")]:
         played.append(f"{table} {step}")
         if step != "increment":
             act(series, chance, getattr(series, table), step)
@@ -107,7 +109,8 @@ def play(seed, folder, length=30):
             outcomes["right"] += 1
         except JobError as error:
             reason = next((name for name, words in REASONS.items() if re.search(words, str(error))), None)
-            assert reason, (seed, played, error)
+            if reason is None:
+                raise
             assert series.ids() == before, (seed, played)
             outcomes[reason] += 1
             series.rebuild()

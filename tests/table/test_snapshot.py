@@ -183,3 +183,19 @@ def test_version_from_the_runs_events(tmp_path):
         pins[3],
         pins[2] | {"chosen": True},
     ]
+
+
+@pytest.mark.parametrize("history", ["kept", "cleaned"])
+def test_event_of_a_version_that_a_restore_has_undone(tmp_path, history):
+    pins = [pin(crawl(tmp_path, mode=mode).uri, hold=timedelta(days=1)) for mode in ("create", "append")]
+    lance.dataset(tmp_path, version=1).restore()
+    if history == "cleaned":
+        crawl(tmp_path, mode="append").cleanup_old_versions(timedelta(0))
+
+    def pinned(*announced):
+        events = {"triggering_asset_events": {"asset": [SimpleNamespace(extra=extra) for extra in announced]}}
+        return LanceSnapshotOperator(task_id="pin", uri=str(tmp_path), from_event=True).execute(events)
+
+    with pytest.raises(AirflowFailException, match="undone by a restore"):
+        pinned(pins[1])
+    assert pinned(*pins) == pins[0]

@@ -10,6 +10,7 @@ from enum import Enum, auto
 
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.receipt_formats import Entry
+from lance_late_fetch.spec.scope import is_known_tag
 from lance_late_fetch.table import layout
 from lance_late_fetch.table.fragments import data_files
 from lance_late_fetch.table.history import History
@@ -63,8 +64,13 @@ class ReceiptLog:
         self.is_contended = any(map(layout.is_contention_marker, paths))
         self._names = sorted(ReceiptName.parse(path) for path in paths if path.endswith(".json"))
         # A later release that writes here would have written the newest receipt, or one with a name unlike ours.
-        untagged = [name for name in self._names if name.scope_tag is None]
-        self._read([*self._names[-1:], *untagged[-1:], *(name for name in untagged if name.run_key is None)])
+        of_format_1 = [name for name in self._names if name.run_key and not name.scope_tag]
+        unlike = [
+            name
+            for name in self._names
+            if not name.run_key or (name.scope_tag and not is_known_tag(name.scope_tag))
+        ]
+        self._read([*self._names[-1:], *of_format_1[-1:], *unlike])
 
     @property
     def version(self) -> int:

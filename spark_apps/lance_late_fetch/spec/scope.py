@@ -98,7 +98,7 @@ def is_known_tag(tag: str | None) -> bool:
 
 def may_overlap(scope: Scope, tag: str | None) -> bool:
     """Whether a scope with this tag could overlap `scope`."""
-    if tag is None or not is_known_tag(tag) or tag == scope.tag:
+    if tag is None or not (is_known_tag(tag) and is_known_tag(scope.tag)) or tag == scope.tag:
         return True
     same_columns = tag.partition("_")[0] == scope.tag.partition("_")[0]
     return not same_columns and ColumnScope.tag not in (tag, scope.tag)

@@ -1,0 +1,159 @@
+"""The same kills, zombies and races for every mode. A new mode needs a row in MODES."""
+
+import multiprocessing
+import os
+import signal
+from dataclasses import replace
+from typing import get_args
+
+import lance
+import pytest
+
+from lance_late_fetch import runner
+from lance_late_fetch.commit.receipt_log import ReceiptLog
+from lance_late_fetch.errors import LateFetchError
+from lance_late_fetch.spec.attempt import Attempt
+from lance_late_fetch.spec.job import Job, Target
+from lance_late_fetch.spec.modes import AddColumns, AddIncrement, Mode, Overwrite, ReplacePartition
+from lance_late_fetch.spec.query import Query
+from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.table.pins import pin_version
+from lance_late_fetch.writing import fragments
+from tests.support.runs import ROWS, data, head
+from tests.support.without_spark import LocalLauncher, StagedRun
+
+MODES = [ReplacePartition({"ds": "a"}), Overwrite(), AddIncrement(), AddColumns()]
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload([__name__])
+
+pytestmark = pytest.mark.parametrize("mode", MODES, ids=lambda mode: mode.operation)
+
+
+class Runs:
+    """Runs of one mode, each of which marks ROWS rows of the target with its own name."""
+
+    def __init__(self, mode, store):
+        self.mode, self.store = mode, store
+        in_place = isinstance(mode, AddColumns)
+        source = store if in_place else store.beside(f"{store.uri}-source")
+        lance.write_dataset(data("source", ds="a"), source.uri, storage_options=source.storage_options)
+        if not in_place:
+            first = data("first", 1, ds="z", mark="", _increment="other:0-1:id")
+            lance.write_dataset(first, store.uri, storage_options=store.storage_options)
+        self.pin = (
+            pin_version(source).starting("target") if isinstance(mode, AddIncrement) else pin_version(source)
+        )
+        self.credentials = Credentials({"t": source.options}, store.options)
+
+    def job(self, name, **attempt):
+        query = Query({"t": self.pin}, "SELECT * FROM t", transform=f"tests.steps:mark_{name}")
+        run = {"dag_id": "dag", "task_id": "task", "run_id": name}
+        return Job(query, Target(self.store.table, self.mode), Attempt(run=run, **attempt))
+
+    def prepared(self, name, **attempt):
+        return runner.prepare(self.job(name, **attempt), self.credentials, ReceiptLog(self.store))
+
+    def staged(self, job):
+        return StagedRun(replace(job, attempt=job.attempt.restarted()), self.credentials)
+
+    def run(self, name, **attempt):
+        return runner.run(self.job(name, **attempt), self.credentials, LocalLauncher())
+
+    @property
+    def marks(self):
+        table = head(self.store).to_table()
+        return (
+            sorted(mark for mark in table["mark"].to_pylist() if mark) if "mark" in table.schema.names else []
+        )
+
+
+@pytest.fixture
+def runs(mode, store):
+    return Runs(mode, store)
+
+
+def test_the_suite_has_every_mode(mode):
+    assert [type(each) for each in MODES] == list(get_args(Mode))
+
+
+#: Step → the function after whose call the process dies, and whether that call must have a completed receipt.
+STEPS = {
+    "while staging": (fragments, "write_fragments", lambda *_: True),
+    "after storing the receipt": (ReceiptLog, "store_entry", lambda *_: True),
+    "after the commit": (lance.LanceDataset, "commit", lambda uri, *_: "_airflow_lance" not in uri),
+    "after completing the receipt": (
+        ReceiptLog,
+        "store_entry",
+        lambda _, entry: entry.receipt.target_version,
+    ),
+}
+
+
+def die(runs, step):
+    owner, name, is_the_moment = STEPS[step]
+    real = getattr(owner, name)
+
+    def and_die(*args, **kwargs):
+        result = real(*args, **kwargs)
+        if is_the_moment(*args):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    setattr(owner, name, and_die)
+    runs.run("one", run_key="run")
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_kill_at_each_step(runs, step):
+    (process := PROCESSES.Process(target=die, args=(runs, step))).start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    committed = step in ("after the commit", "after completing the receipt")
+    assert runs.marks == ["one"] * ROWS * committed
+    assert (ReceiptLog(runs.store).receipt_of("run") is not None) == committed
+    assert runs.run("two", run_key="run", try_number=2).try_number == (1 if committed else 2)
+    assert runs.marks == ["one" if committed else "two"] * ROWS
+    assert len(ReceiptLog(runs.store).published()) == 1
+
+
+@pytest.mark.parametrize("when", ["in turn", "at once"])
+def test_driver_that_is_started_twice_publishes_once(runs, before_commit, when):
+    job = runs.prepared("one")
+    first, second = runs.staged(job), runs.staged(job)
+    first.commit() if when == "in turn" else before_commit(first.commit, runs.store.uri)
+    assert second.commit().attempt_id == first.receipt.attempt_id != second.receipt.attempt_id
+    assert runs.marks == ["one"] * ROWS
+    assert len(ReceiptLog(runs.store).entries()) == 1
+
+
+@pytest.mark.parametrize("when", ["slow to commit", "stalled in its commit"])
+def test_zombie_never_wins(runs, before_commit, when):
+    zombie = runs.staged(runs.prepared("one"))
+    runs.run("two") if when == "slow to commit" else before_commit(lambda: runs.run("two"), runs.store.uri)
+    with pytest.raises(LateFetchError, match="Superseded|rows that are still missing"):
+        zombie.commit()
+    assert runs.marks == ["two"] * ROWS
+
+
+def test_commit_that_a_restore_has_undone_is_made_again(runs):
+    version = runs.run("one", run_key="run").target_version
+    head(runs.store, version - 1).restore()
+    runs.pin = pin_version(runs.store) if isinstance(runs.mode, AddColumns) else runs.pin
+    runs.run("two", run_key="run", try_number=2)
+    assert runs.marks == ["two"] * ROWS
+
+
+def race(runs, barrier, name):
+    run = runs.staged(runs.prepared(name, run_key="run"))
+    barrier.wait(120)
+    run.commit()
+
+
+def test_tries_race_between_real_processes(runs):
+    barrier = PROCESSES.Barrier(2)
+    processes = [PROCESSES.Process(target=race, args=(runs, barrier, name)) for name in ("one", "two")]
+    for step in ("start", "join"):
+        for process in processes:
+            getattr(process, step)()
+    assert [process.exitcode for process in processes] == [0, 0]
+    assert runs.marks == [ReceiptLog(runs.store).receipt_of("run").run["run_id"]] * ROWS
