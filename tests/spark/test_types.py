@@ -98,7 +98,7 @@ def test_every_type_is_passed_through_identically(engine, every_type):
 
 
 def test_every_type_survives_being_fetched_late(engine, every_type, monkeypatch):
-    monkeypatch.setattr("lance_late_fetch.reading.source.HEAVY_BYTES", -1)
+    monkeypatch.setattr("lance_late_fetch.reading.survey.HEAVY_BYTES", -1)
     engine.result(SHUFFLE_ALL, t=every_type)
     assert_identical(engine.dataset, every_type)
     assert len(engine.receipt.late_columns) == len(COLUMNS)

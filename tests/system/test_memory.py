@@ -11,7 +11,8 @@ import pytest
 from benchmarks.memory import MEMORY, QUERIES, worker_peak, write_mixed
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.fetch import BATCH_BYTES, ColumnReader, fetch_batches
-from lance_late_fetch.reading.row_sizes import stored_sizes
+from lance_late_fetch.reading.page_index import DataFiles
+from lance_late_fetch.reading.row_sizes import row_sizes
 from lance_late_fetch.table.store import Store
 
 LIMIT = 1_500_000_000
@@ -76,5 +77,5 @@ def test_batch_holds_at_most_one_value_that_is_larger_than_a_batch(scratch, vers
 def test_page_index_gives_each_rows_size(scratch):
     values = [np.random.default_rng(size).bytes(size) for size in (300, 70_000, 5_000, 0, 900_000)]
     table = lance.write_dataset(pa.table({"id": range(5), "v": values}), scratch / "t")
-    sizes = stored_sizes(Store.at(table.uri), table.get_fragment(0).metadata, {1})
+    sizes = row_sizes(DataFiles(table, Store.at(table.uri)), table.get_fragment(0).metadata, {1})
     assert sizes.tolist() == pytest.approx([len(value) for value in values], abs=100)

@@ -1,9 +1,7 @@
 """What release 0.2.0 has stored is read, and its series go on. tests/support/release_0_2_0.py made the archive."""
 
 import json
-import tarfile
 from datetime import timedelta
-from pathlib import Path
 
 import lance
 import pyarrow as pa
@@ -18,17 +16,16 @@ from lance_late_fetch.maintenance import maintain
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.table.pins import open_pinned
 from lance_late_fetch.table.store import Store
+from tests.support.fixtures import FIXTURES, unpacked
 from tests.support.series import Series
 from tests.table.test_order import copy
 
-FIXTURES = Path(__file__).with_name("fixtures")
 QUERY = {"sql": "SELECT * FROM t WHERE id >= :low", "parameters": {"low": 0}}
 
 
 @pytest.fixture
 def lake(tmp_path):
-    with tarfile.open(FIXTURES / "release-0.2.0.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    unpacked("release-0.2.0", tmp_path)
     for file in tmp_path.rglob("*.json"):
         file.write_text(file.read_text().replace('"/lake', f'"{tmp_path}'))
     return tmp_path

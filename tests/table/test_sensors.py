@@ -13,6 +13,7 @@ from airflow_lance.assets import watched_lance_asset
 from airflow_lance.sensors import LanceRowsSensor, LanceVersionSensor
 from tests.support import s3
 from tests.support.engine import crawl
+from tests.support.fixtures import unpacked
 from tests.support.tasks import connect, context, lake_connection, pin
 
 
@@ -209,3 +210,8 @@ def test_watcher_fires_once_for_each_change_also_over_restarts(table):
     table.delete("id = 1")
     table.update_metadata({"a": "b"})
     assert asyncio.run(events_of_a_triggerer()) == [table.version]
+
+
+def test_rows_sensor_trusts_no_index(tmp_path):
+    uri = str(unpacked("pylance-10.0.0", tmp_path))
+    assert poked(LanceRowsSensor(task_id="s", uri=uri, filter="ds = 'd1'", min_rows=42))

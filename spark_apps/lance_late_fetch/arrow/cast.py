@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from lance_late_fetch.arrow.types import is_blob_type, is_extension, is_list, walk
+from lance_late_fetch.arrow.types import is_bfloat16, is_blob_type, is_extension, is_list, walk
 from lance_late_fetch.errors import JobError
 
 
@@ -20,19 +20,23 @@ def conform_column(array: pa.Array, field: pa.Field) -> pa.Array:
 
 
 def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Arrow's safe cast, extended to blobs, extensions and dictionaries at any depth."""
+    """Casts as Arrow's safe cast does, extended to blobs, extensions and dictionaries at any depth."""
     if array.type == kind:
         return array
     if types.is_null(array.type):
         return pa.nulls(len(array), kind)
     if is_blob_type(array.type):
         return conform(pc.struct_field(array.storage, "data"), kind)
+    if is_bfloat16(array.type):
+        return conform(_from_bfloat16(array.storage), kind)
     if is_extension(array.type):
         return conform(array.storage, kind)
     if types.is_dictionary(array.type):
         return conform(array.dictionary_decode(), kind)
     if is_blob_type(kind):
         return _as_blobs(array, kind)
+    if is_bfloat16(kind):
+        return pa.ExtensionArray.from_storage(kind, _to_bfloat16(conform(array, pa.float32())))
     if is_extension(kind):
         return pa.ExtensionArray.from_storage(kind, conform(array, kind.storage_type))
     if types.is_dictionary(kind):
@@ -53,7 +57,7 @@ def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def one_array(column: pa.ChunkedArray) -> pa.Array:
-    """Copies nothing when there is one chunk. Dictionaries are decoded, as their union may not fit one."""
+    """Joins a column's chunks. Dictionaries are decoded, because their union may not fit into one."""
     if types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -61,6 +65,20 @@ def one_array(column: pa.ChunkedArray) -> pa.Array:
 
 def _nulls(array: pa.Array) -> pa.Array | None:
     return array.is_null() if array.null_count else None
+
+
+def _from_bfloat16(storage: pa.Array) -> pa.Array:
+    """A bfloat16 is the upper half of a float32."""
+    halves = storage.view(pa.uint16()).cast(pa.uint32())
+    return pc.shift_left(halves, pa.scalar(16, pa.uint32())).view(pa.float32())
+
+
+def _to_bfloat16(floats: pa.Array) -> pa.Array:
+    bits = floats.view(pa.uint32())
+    rounded = pc.and_(pc.not_equal(pc.bit_wise_and(bits, 0xFFFF), 0), pc.invert(pc.is_nan(floats)))
+    if pc.any(rounded).as_py():
+        raise pa.ArrowInvalid(f"{floats.filter(rounded)[0]} would be rounded")
+    return pc.shift_right(bits, 16).cast(pa.uint16()).view(pa.binary(2))
 
 
 def _as_blobs(array: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -100,7 +118,7 @@ def _as_fixed_size(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def same_values(one: pa.Array, other: pa.Array) -> bool:
-    """Whatever their types, and with NaN equal to NaN."""
+    """Whether two arrays have the same values, whatever their types. NaN equals NaN here."""
     if one.equals(other):
         return True
     try:

@@ -39,6 +39,10 @@ def is_blob_type(kind: pa.DataType) -> bool:
     return is_extension(kind) and kind.extension_name == "lance.blob.v2"
 
 
+def is_bfloat16(kind: pa.DataType) -> bool:
+    return is_extension(kind) and kind.extension_name == "lance.bfloat16"
+
+
 def is_legacy_blob(field: pa.Field) -> bool:
     return b"lance-encoding:blob" in (field.metadata or {})
 
@@ -48,7 +52,7 @@ def is_nanosecond(kind: pa.DataType) -> bool:
 
 
 def walk(field: pa.Field) -> Iterator[pa.Field]:
-    """A field and all that are nested in it."""
+    """Yields a field and all that are nested in it."""
     yield field
     kind = field.type.storage_type if is_extension(field.type) else field.type
     for index in range(kind.num_fields):
@@ -60,16 +64,18 @@ def has_blob(field: pa.Field) -> bool:
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
-    """The type of the values, without a dictionary or an extension around them."""
+    """Returns the type of the values, without a dictionary or an extension around them."""
     if is_blob_type(kind):
         return pa.large_binary()
+    if is_bfloat16(kind):
+        return pa.float32()
     if is_extension(kind):
         return plain_type(kind.storage_type)
     return plain_type(kind.value_type) if types.is_dictionary(kind) else kind
 
 
 def spark_type(kind: pa.DataType) -> pa.DataType | None:
-    """The Arrow type in which Spark holds these values, or None if it has none."""
+    """Returns the Arrow type in which Spark holds these values, or None if it has none."""
     kind = plain_type(kind)
     if is_text(kind):
         return pa.string()
@@ -97,15 +103,30 @@ def spark_type(kind: pa.DataType) -> pa.DataType | None:
     return kind if any(test(kind) for test in same) else None
 
 
-def survives_spark(field: pa.Field) -> bool:
-    """Whether every value of this type comes back from Spark as it went in."""
+def is_exact_in_spark(field: pa.Field) -> bool:
+    """Whether Spark has a type that loses no digit of these values."""
     return spark_type(field.type) is not None and not any(
         is_nanosecond(plain_type(f.type)) or types.is_date64(f.type) for f in walk(field)
     )
 
 
+def survives_spark(field: pa.Field) -> bool:
+    """Whether every value of this type comes back from Spark as it went in.
+
+    Spark counts time in microseconds, which cannot reach the largest values in seconds or milliseconds.
+    """
+    kinds = (plain_type(f.type) for f in walk(field))
+    is_coarse = any((types.is_timestamp(k) or types.is_duration(k)) and k.unit in ("s", "ms") for k in kinds)
+    return is_exact_in_spark(field) and not is_coarse
+
+
+def is_normalised_as_key(field: pa.Field) -> bool:
+    """Whether Spark changes such values when it groups by them: -0.0 becomes 0.0, and a map's keys are sorted."""
+    return any(types.is_floating(kind := plain_type(f.type)) or types.is_map(kind) for f in walk(field))
+
+
 def fixed_width(kind: pa.DataType) -> int | None:
-    """Bytes per value, where the type alone tells."""
+    """Returns the bytes per value, if the type alone tells."""
     kind = plain_type(kind)
     if types.is_null(kind) or types.is_boolean(kind):
         return 1
@@ -123,6 +144,8 @@ def fits(given: pa.DataType, stored: pa.DataType, *, by_value: bool = True) -> b
     A query cannot name a type that Spark lacks, so `by_value` lets Spark's stand-in for it fit too.
     Those values are checked as they are written.
     """
+    if is_bfloat16(stored) and not is_bfloat16(given) and not by_value:
+        return bool(types.is_null(given))
     given, stored = plain_type(given), plain_type(stored)
     nested = partial(fits, by_value=by_value)
     if types.is_null(given) or given == stored or (by_value and given == spark_type(stored)):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from lance_late_fetch.arrow.types import is_normalised_as_key
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.hoist import Hoister
 from lance_late_fetch.catalyst.jvm import Node
@@ -24,7 +25,8 @@ def thread_aggregate(node: Node, child: Threaded, hoister: Hoister) -> Threaded:
     for result in results:
         inner = jvm.unaliased(result)
         picked = _picked(inner, child, hoister)
-        if picked is None:
+        is_key = any(new is old and old.semanticEquals(inner) for old, new in groups)
+        if picked is None or (is_key and _is_normalised(child.lineage[jvm.key(picked[0])])):
             columns.append(_over_groups(result, groups, hoister))
             continue
         value, pick, may_find_no_row = picked
@@ -35,7 +37,6 @@ def thread_aggregate(node: Node, child: Threaded, hoister: Hoister) -> Threaded:
         added += companions.values()
         padded = known.padded or may_find_no_row or not keys
         lineage[jvm.key(result)] = _through(replace(known, padded=padded), companions)
-        is_key = any(new is old and old.semanticEquals(inner) for old, new in groups)
         columns.append(result if is_key else jvm.alias(pick(value), result.name(), result.exprId()))
     grouping, outputs = jvm.seq(new for _, new in groups), jvm.seq([*columns, *added])
     return Threaded.of(jvm.new("plans.logical.Aggregate", grouping, outputs, child.plan), lineage)
@@ -80,6 +81,11 @@ def _picked(expression: Node, child: Threaded, hoister: Hoister) -> tuple[Node, 
     if kind in _ANY_ROW and not function.ignoreNulls():
         return value, lambda other: aggregated(function.withNewChildren(jvm.seq([other]))), bool(filters)
     return None
+
+
+def _is_normalised(key: Lineage) -> bool:
+    """The result then has Spark's form of the key, which may be that of no source row."""
+    return any(column.by_address and is_normalised_as_key(column.field) for column in key.columns)
 
 
 def _first(value: Node) -> Node:

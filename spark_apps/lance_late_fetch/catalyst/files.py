@@ -1,6 +1,10 @@
 """Files as Spark's own file systems see them."""
 
+import json
+
+from pyspark.errors import AnalysisException
 from pyspark.sql import SparkSession
+from pyspark.sql.types import StructField, StructType
 
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
@@ -11,12 +15,12 @@ def _path(uri: str) -> Node:
 
 
 def plain_path(uri: str) -> str:
-    """`inputFiles` gives escaped URIs, whereas a reader takes paths, and reads them as patterns."""
+    """Turns an escaped URI from `inputFiles` into a path for a reader, which would take it for a pattern."""
     return "".join(f"\\{c}" if c in "*?[]{}\\" else c for c in _path(uri).toString())
 
 
 def describe(spark: SparkSession, uris: list[str]) -> dict[str, list[int]]:
-    """Each file's size and time of change. One that is gone is left out."""
+    """Returns each file's size and time of change. One that is gone is left out."""
     conf, found = spark._jsparkSession.sessionState().newHadoopConf(), {}
     for folder in map(_path, {uri.rpartition("/")[0] for uri in uris}):
         system = folder.getFileSystem(conf)
@@ -26,13 +30,41 @@ def describe(spark: SparkSession, uris: list[str]) -> dict[str, list[int]]:
 
 
 def row_bytes(spark: SparkSession, uri: str) -> float:
-    """The average size of a Parquet file's rows before compression, in its widest row group."""
+    """Returns the average size of a Parquet file's rows before compression, in its widest row group."""
+    groups = list(_footer(spark, uri).getBlocks())
+    return float(max((g.getTotalByteSize() / max(g.getRowCount(), 1) for g in groups), default=0))
+
+
+def readable_schema(spark: SparkSession, uris: list[str]) -> tuple[StructType, dict[str, str]]:
+    """Returns the columns of Parquet files that Spark has a type for, and the Parquet type of each other one."""
+    converter = jvm.java_class(
+        "org.apache.spark.sql.execution.datasources.parquet.ParquetToSparkSchemaConverter"
+    )(spark._jsparkSession.sessionState().conf())
+    schemas = {
+        schema.toString(): schema
+        for schema in (_footer(spark, u).getFileMetaData().getSchema() for u in uris)
+    }
+    readable, unreadable = dict[str, StructField](), {}
+    for column in (column for schema in schemas.values() for column in schema.getFields()):
+        try:
+            converted = converter.convert(
+                jvm.java_class("org.apache.parquet.schema.MessageType")("one", [column])
+            )
+        except AnalysisException:
+            unreadable[column.getName()] = " ".join(column.toString().split())
+        else:
+            (field,) = StructType.fromJson(json.loads(converted.asNullable().json()))
+            if readable.setdefault(field.name, field).dataType != field.dataType:
+                unreadable[field.name] = "of different types in different files"
+    return StructType([field for name, field in readable.items() if name not in unreadable]), unreadable
+
+
+def _footer(spark: SparkSession, uri: str) -> Node:
     conf = spark._jsparkSession.sessionState().newHadoopConf()
     file = jvm.java_class("org.apache.parquet.hadoop.util.HadoopInputFile").fromPath(_path(uri), conf)
     reader = jvm.java_class("org.apache.parquet.hadoop.ParquetFileReader").open(file)
     try:
-        groups = list(reader.getRowGroups())
-        return float(max((g.getTotalByteSize() / max(g.getRowCount(), 1) for g in groups), default=0))
+        return reader.getFooter()
     finally:
         reader.close()
 

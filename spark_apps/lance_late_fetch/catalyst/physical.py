@@ -9,7 +9,7 @@ from pyspark.sql.types import StructType
 
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
-from lance_late_fetch.reading.source import HEAVY_BYTES
+from lance_late_fetch.reading.survey import HEAVY_BYTES
 
 # TakeOrderedAndProject and CollectLimit shuffle too, without an exchange in the plan.
 _MOVES_ROWS = ("Exchange", "BroadcastExchange", "TakeOrderedAndProject", "CollectLimit")

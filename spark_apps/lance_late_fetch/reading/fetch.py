@@ -1,6 +1,7 @@
 """Taking values by row address, in batches that are bounded by bytes."""
 
 import threading
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,8 +26,9 @@ from lance_late_fetch.reading.addresses import (
     addresses_of,
     live_offsets,
 )
-from lance_late_fetch.reading.row_sizes import Sizes, stored_sizes
-from lance_late_fetch.table.fields import field_ids
+from lance_late_fetch.reading.page_index import DataFiles
+from lance_late_fetch.reading.row_sizes import Sizes, row_sizes
+from lance_late_fetch.table.fields import field_ids, top_field
 from lance_late_fetch.table.store import Store
 
 T = TypeVar("T")
@@ -69,7 +71,8 @@ class ColumnReader:
         field = dataset.schema.field(column)
         self._is_blob = has_blob(field)
         self._width = fixed_width(field.type)
-        self._field_ids = field_ids(next(f for f in dataset.lance_schema.fields() if f.name() == column))
+        self._field_ids = field_ids(top_field(dataset.lance_schema, column))
+        self._files = DataFiles(dataset, store)
         self._open = lru_cache(_OPEN_FRAGMENTS)(self._open_fragment)
         # Bytes in memory per byte on disk, for each power of two of the size on disk. Zero is unknown.
         self._expansion = np.zeros(_SIZE_CLASSES)
@@ -77,7 +80,7 @@ class ColumnReader:
         self._lock = threading.Lock()
 
     def stored(self, addresses: Addresses) -> Sizes:
-        """Bytes on disk for each address."""
+        """Returns the size of each row as far as the file tells it. See `row_sizes`."""
         sizes = np.zeros(len(addresses), np.float32)
         present = addresses != NO_ROW
         if self._width is not None:
@@ -88,15 +91,15 @@ class ColumnReader:
         return sizes
 
     def expected(self, stored: Sizes) -> NDArray[np.float64]:
-        """Bytes in memory. A value unlike any before fills a batch, so that it is read alone."""
+        """Returns the expected bytes in memory. A value unlike any before counts as a batch, and is read alone."""
         if self._width is not None or self._is_blob:
             return stored.astype(np.float64)
         expansion = self._expansion[_size_class(stored)]
-        guess = np.where(expansion > 0, stored * expansion, BATCH_BYTES)
+        guess = np.where(expansion > 0, stored * np.maximum(expansion, 1), BATCH_BYTES)
         return np.where(stored > 0, np.maximum(guess, BATCH_BYTES / (_GROWTH * self._most_rows)), 0)
 
     def read(self, addresses: Addresses, stored: Sizes) -> dict[str, pa.Array]:
-        """The column and what is derived from it, in the order given, with repeats and nulls."""
+        """Returns the column and what is derived from it, in the order given, with repeats and nulls."""
         present = addresses != NO_ROW
         unique, first, inverse = np.unique(addresses[present], return_index=True, return_inverse=True)
         if not len(unique):
@@ -134,7 +137,7 @@ class ColumnReader:
             gone[live_offsets(fragment)] = False
             deleted = np.flatnonzero(gone)
         varies = self._width is None and not self._is_blob
-        sizes = stored_sizes(self.store, fragment.metadata, self._field_ids) if varies else None
+        sizes = row_sizes(self._files, fragment.metadata, self._field_ids) if varies else None
         return _OpenFragment(fragment, fragment.open_session([self.column], True), deleted, sizes)
 
     def _stored_in(self, addresses: Addresses) -> Sizes:
@@ -145,12 +148,17 @@ class ColumnReader:
 
     def _read_in(self, addresses: Addresses) -> pa.Table:
         opened = self._open(int(addresses[0]) >> 32)
-        if self._is_blob or self._derived:
+        is_legacy = self._dataset.data_storage_version == "0.1"  # Lance cannot filter those files by address
+        if (self._is_blob or self._derived) and not is_legacy:
             return self._scan(opened, addresses, "all_binary")
         # `take` counts live rows, whereas an address counts deleted ones too.
         offsets = addresses & OFFSET_MASK
         live = offsets - np.searchsorted(opened.deleted, offsets)
-        return self._checked(opened.session.take(live.tolist()), addresses)
+        table = self._checked(opened.session.take(live.tolist()), addresses)
+        if self._derived:
+            values = lance.write_dataset(table.select([self.column]), f"memory://{uuid.uuid4().hex}")
+            return values.to_table({self.column: f"`{self.column}`", **self._derived})
+        return table
 
     def _scan(self, opened: _OpenFragment, addresses: Addresses, blobs: BlobHandling) -> pa.Table:
         columns = {self.column: f"`{self.column}`", **self._derived} if self._derived else [self.column]

@@ -1,6 +1,6 @@
 """The worker's side of a scan: the columns that a plan needs, in the types that Spark has."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lance_late_fetch.arrow.cast import conform
-from lance_late_fetch.arrow.types import is_nanosecond, is_text, plain_type, spark_type
+from lance_late_fetch.arrow.types import fixed_width, is_nanosecond, is_text, plain_type, spark_type
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.addresses import ADDRESS, addresses_of, within
 from lance_late_fetch.reading.fetch import fetch_batches
@@ -19,6 +19,8 @@ from lance_late_fetch.spec.receipt import size_text
 
 _BYTES_PER_BATCH_IN_SPARK = 8 << 20
 _BATCH_ROWS = 16_384
+#: Lance decodes this many values of unknown size at once. It limits the harm of one that the survey has missed.
+_DECODED_ROWS = 512
 _FRAGMENTS_AHEAD = 16
 
 
@@ -56,10 +58,13 @@ class ScanColumn:
 
     @property
     def is_read_by_address(self) -> bool:
-        """Lance's scanner bounds no bytes, and merges the dictionaries of fragments even if they overflow."""
+        """Whether to avoid Lance's scanner, which bounds no bytes and merges dictionaries until they overflow."""
         column = self.column
         return column is not None and (
-            column.is_heavy or self.form in _DIGESTS or pa.types.is_dictionary(column.field.type)
+            column.is_heavy
+            or column.is_uneven
+            or self.form in _DIGESTS
+            or pa.types.is_dictionary(column.field.type)
         )
 
     @property
@@ -106,12 +111,12 @@ class Scan:
                     values = {name: array for arrays in taken for name, array in arrays.items()}
                     yield from self._portions(self._shape(batch[part], values))
             else:
-                yield self._shape(batch, {})
+                yield from self._portions(self._shape(batch, {}))
             if left is not None and not (left := left - batch.num_rows):
                 return
 
     def _portions(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-        """Every task of an executor holds a batch in its one JVM."""
+        """Splits a batch that is too large for Spark, where each task of an executor holds one in the same JVM."""
         if batch.nbytes <= _BYTES_PER_BATCH_IN_SPARK:
             yield batch
         elif batch.num_rows > 1:
@@ -143,12 +148,16 @@ class Scan:
         ends = np.cumsum(counts)
         # Pieces are dealt out in turn, so that the few fragments that a filter keeps spread over the tasks.
         pieces = np.arange(task, counts.sum(), self.tasks)
+        varies = any(
+            c.column and fixed_width(c.column.field.type) is None and not c.is_read_by_address
+            for c in self.columns
+        )
         scanner = partial(
             dataset.scanner,
             columns=columns,
             filter=self.filter,
             with_row_address=True,
-            batch_size=_BATCH_ROWS,
+            batch_size=_DECODED_ROWS if varies else _BATCH_ROWS,
             batch_readahead=2,
             use_scalar_index=self.ignored_indexes is not None,
             ignored_scalar_indices=self.ignored_indexes or None,
@@ -173,7 +182,7 @@ class Scan:
         if self.table.added is not None:  # a compacted fragment has old rows too
             bounds = np.array(self.table.added, np.int64)
             batches = (batch.filter(within(bounds, addresses_of(batch[ADDRESS]))) for batch in batches)
-        return (batch for batch in batches if batch.num_rows)
+        return _joined(batch for batch in batches if batch.num_rows)
 
     def _shape(self, light: pa.RecordBatch, heavy: dict[str, pa.Array]) -> pa.RecordBatch:
         values = {**dict(zip(light.schema.names, light.columns, strict=True)), **heavy}
@@ -186,6 +195,19 @@ class Scan:
             else:
                 arrays.append(_for_spark(values[wanted.column.name], wanted, wanted.column))
         return pa.record_batch(arrays, schema=self.schema)
+
+
+def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Joins small batches, because each one has a fixed cost in Spark and in a fetch."""
+    pending, rows, size = [], 0, 0
+    for batch in batches:
+        pending.append(batch)
+        rows, size = rows + batch.num_rows, size + batch.get_total_buffer_size()
+        if rows >= _BATCH_ROWS or size >= _BYTES_PER_BATCH_IN_SPARK // 2:
+            yield pa.concat_batches(pending) if len(pending) > 1 else batch
+            pending, rows, size = [], 0, 0
+    if rows:
+        yield pa.concat_batches(pending)
 
 
 def _digest_name(column: str, form: Form) -> str:

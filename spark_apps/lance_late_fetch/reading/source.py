@@ -3,16 +3,17 @@
 import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 
 import lance
 import numpy as np
 import pyarrow as pa
 
-from lance_late_fetch.arrow.types import fixed_width, has_blob, survives_spark
+from lance_late_fetch.arrow.types import survives_spark
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.reading.addresses import ADDRESS, live_addresses, live_rows
-from lance_late_fetch.reading.fetch import BATCH_BYTES, ColumnReader, fetch_batches
+from lance_late_fetch.reading.addresses import ADDRESS, live_rows
+from lance_late_fetch.reading.fetch import ColumnReader, fetch_batches
+from lance_late_fetch.reading.survey import survey
 from lance_late_fetch.spec.measurements import Files
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.query import Bounds
@@ -20,12 +21,6 @@ from lance_late_fetch.spec.table import TableRef
 from lance_late_fetch.table.fragments import require_distinct_ids
 from lance_late_fetch.table.pins import open_pinned
 from lance_late_fetch.table.store import Store
-
-HEAVY_BYTES = 256
-_SAMPLED_FRAGMENTS = 3
-_SAMPLED_ROWS = 48
-_SURVEYED_ROWS = 100_000
-_HUGE_VALUE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,7 @@ class Table:
         return _open_cached(self.pin, self.store.table, tuple(self.store.options.items()))
 
     def fragment_rows(self) -> tuple[np.ndarray, np.ndarray]:
-        """The fragments' ids and physical rows, listed once per process rather than once per task."""
+        """Returns the fragments' ids and physical rows. They are listed once per process rather than once per task."""
         ids, rows = _fragment_rows(self.open())
         wanted = slice(None) if self.added is None else np.isin(ids, np.array(self.added, np.int64) >> 32)
         return ids[wanted], rows[wanted]
@@ -71,6 +66,8 @@ class Column:
     #: Average bytes per value in memory: an estimate from a sample, unless the type tells.
     width: float
     is_heavy: bool
+    #: Whether some values are far larger than the average.
+    is_uneven: bool
 
     @property
     def name(self) -> str:
@@ -99,9 +96,14 @@ class Source:
         require_distinct_ids(dataset, table.pin.uri)
         rows = live_rows(dataset, table.added)
         self.fragments, self.rows = list(rows), sum(rows.values())
-        survey = np.concatenate([np.empty(0, np.int64), *table.store.each(_survey, _telling(self.fragments))])
-        columns = table.store.each(partial(self._describe, survey), list(dataset.schema))
-        self.columns = {column.name: column for column in columns}
+        with table.store.access("read"):
+            widths = survey(dataset, table.store, self.fragments)
+        self.columns = {
+            field.name: Column(
+                name, field, (width := widths[field.name]).average, width.is_heavy, width.is_uneven
+            )
+            for field in dataset.schema
+        }
 
     def variant(self, name: str, always_heavy: Iterable[str]) -> "Source":
         """Returns the same source under a name, with some columns counted as heavy whatever their size."""
@@ -115,7 +117,7 @@ class Source:
         return source
 
     def named(self, name: str) -> list[Column]:
-        """The columns that `html` or `crawl.html` means."""
+        """Returns the columns that `html` or `crawl.html` means."""
         return [c for c in self.columns.values() if name.lower() in (c.label.lower(), c.name.lower())]
 
     @cached_property
@@ -133,35 +135,12 @@ class Source:
         ]
 
     def key_at(self, address: int) -> str:
-        """The first light column of a row, by which people can find it."""
+        """Returns the first light column of a row, by which people can find it."""
         for name, column in self.columns.items():
             if not column.by_address and "`" not in name:
                 _, (taken,) = next(fetch_batches([(self.table.reader(name), np.array([address]))]))
                 return f"{name}={taken[name][0].as_py()!r}"
         return f"{ADDRESS}={address}"
-
-    def _describe(self, survey: np.ndarray, field: pa.Field) -> Column:
-        width = fixed_width(field.type)
-        if width is not None or not len(survey) or "`" in field.name:
-            return Column(self.name, field, width or 0, (width or 0) > HEAVY_BYTES or has_blob(field))
-        reader = self.table.reader(field.name)
-        if has_blob(field):
-            return Column(self.name, field, float(reader.stored(_spread(survey, 1000)).mean()), True)
-        stored = reader.stored(survey)
-        # Values in memory against the same on disk scale the disk figures, which cover far more rows.
-        # They are picked by their share of the bytes, since large values compress differently.
-        small = np.flatnonzero(stored < _HUGE_VALUE)
-        ends = np.cumsum(stored[small], dtype=np.float64)
-        shares = np.linspace(0, ends[-1], _SAMPLED_ROWS, endpoint=False) if len(small) else ends
-        picked = small[np.unique(np.searchsorted(ends, shares))]
-        ratios = []
-        for part, (taken,) in fetch_batches([(reader, survey[picked])]):
-            ratios += [taken[field.name].nbytes / stored[picked[part]].sum()] * len(picked[part])
-            if reader.fetched_bytes > BATCH_BYTES:
-                break
-        expansion = np.mean(ratios) if ratios else 1
-        average = float(stored.mean() * expansion)
-        return Column(self.name, field, average, average > HEAVY_BYTES or stored.max() > _HUGE_VALUE)
 
 
 def files_of(table: str, fragments: Sequence[lance.LanceFragment]) -> Files:
@@ -170,22 +149,3 @@ def files_of(table: str, fragments: Sequence[lance.LanceFragment]) -> Files:
 
 def _size(fragment: lance.LanceFragment) -> int:
     return sum(file.file_size_bytes or 0 for file in fragment.data_files())
-
-
-def _survey(fragment: lance.LanceFragment) -> np.ndarray:
-    return live_addresses(fragment)[:_SURVEYED_ROWS]
-
-
-def _telling(fragments: list[lance.LanceFragment]) -> list[lance.LanceFragment]:
-    """The oldest, the newest, and the one with the widest rows: a column may be null in the others."""
-
-    def row_bytes(fragment: lance.LanceFragment) -> float:
-        return _size(fragment) / fragment.physical_rows
-
-    if len(fragments) <= _SAMPLED_FRAGMENTS:
-        return fragments
-    return [fragments[0], max(fragments[1:-1], key=row_bytes), fragments[-1]]
-
-
-def _spread(values: np.ndarray, count: int) -> np.ndarray:
-    return values[np.unique(np.linspace(0, len(values) - 1, min(count, len(values))).astype(np.int64))]

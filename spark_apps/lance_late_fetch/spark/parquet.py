@@ -1,12 +1,20 @@
-"""Parquet side inputs, which Spark reads itself."""
+"""Parquet sources, which Spark reads itself."""
 
-from pyspark.errors import AnalysisException
-from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql.types import ArrayType, MapType, StructType
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from datetime import date, datetime
+from decimal import Decimal
+from urllib.parse import unquote
+
+from py4j.protocol import Py4JJavaError
+from pyspark.errors import AnalysisException, PySparkException
+from pyspark.sql import DataFrame, DataFrameReader, SparkSession, functions
+from pyspark.sql.types import ArrayType, MapType, StringType, StructField, StructType
 
 from lance_late_fetch.catalyst import files
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.spec.query import Parquet
+from lance_late_fetch.spec.query import Parquet, quoted
 
 #: File → its size and time of change.
 Listing = dict[str, list[int]]
@@ -15,31 +23,105 @@ _BATCH_ROWS = "spark.sql.parquet.columnarReaderBatchSize"
 _SPARKS_BATCH_ROWS = 4096
 _BATCH_BYTES = 8 << 20
 _SAMPLED_FILES = 3
+_NULL_FOLDER = "__HIVE_DEFAULT_PARTITION__"
+_UNREADABLE_TYPE = re.compile(
+    r"\[(PARQUET_TYPE_|CANNOT_MERGE_)\w+\]|(Illegal|Unsupported) Parquet type|Parquet type not (yet )?supported"
+)
+#: How the types that Spark infers from folder names read a value. `str` prints each as Spark does.
+_PARSERS: dict[str, Callable[[str], object]] = {
+    **dict.fromkeys(("integer", "long"), int),
+    **dict.fromkeys(("timestamp", "timestamp_ntz"), datetime.fromisoformat),
+    "double": float,
+    "decimal": Decimal,
+    "date": date.fromisoformat,
+}
 
 
 def read_parquet(spark: SparkSession, source: Parquet, recorded: Listing | None) -> tuple[DataFrame, Listing]:
     """Reads the files that an earlier try recorded, or else those that are there now."""
-    if recorded is None:
-        try:
-            frame = spark.read.parquet(source.uri)
-        except AnalysisException as error:
-            raise JobError(f"Cannot read Parquet at {source.uri}: {str(error).splitlines()[0]}") from None
-        return frame, files.describe(spark, sorted(frame.inputFiles()))
+    try:
+        if recorded is None:
+            # With a schema, Spark lists the files without opening any.
+            recorded = files.describe(
+                spark, sorted(spark.read.schema("`_` int").parquet(source.uri).inputFiles())
+            )
+        else:
+            _require_unchanged(spark, source, recorded)
+        if not recorded:
+            raise JobError(f"Cannot read Parquet at {source.uri}: there is no file.")
+        return _read(spark, source, list(recorded)), recorded
+    except AnalysisException as error:
+        raise JobError(f"Cannot read Parquet at {source.uri}: {str(error).splitlines()[0]}") from None
+
+
+def _require_unchanged(spark: SparkSession, source: Parquet, recorded: Listing) -> None:
     now = files.describe(spark, list(recorded))
     if changed := [uri for uri in recorded if now.get(uri) != recorded[uri]]:
         raise JobError(
             f"{len(changed)} files of {source.uri}, such as {changed[0]}, have changed or gone since this run's "
             "first try, so a retry would read other data. Clear the task to read them as they are now."
         )
-    is_folder = not any(mark in source.uri for mark in "*?[{") and not all(
-        files.plain_path(uri).endswith(source.uri.rpartition("://")[2]) for uri in recorded
-    )
-    reader = spark.read.option("basePath", source.uri) if is_folder else spark.read  # keeps partition columns
-    return reader.parquet(*map(files.plain_path, recorded)), recorded
+
+
+def _read(spark: SparkSession, source: Parquet, uris: list[str]) -> DataFrame:
+    paths = list(map(files.plain_path, uris))
+    is_pattern = any(mark in source.uri for mark in "*?[{")
+    is_folder = not is_pattern and not all(path.endswith(source.uri.rpartition("://")[2]) for path in paths)
+
+    def reader() -> DataFrameReader:
+        return (
+            spark.read.option("basePath", source.uri) if is_folder else spark.read
+        )  # keeps partition columns
+
+    unreadable: dict[str, str] = {}
+    try:
+        frame = reader().option("mergeSchema", "true").parquet(*paths)
+    except (PySparkException, Py4JJavaError) as error:
+        if not _UNREADABLE_TYPE.search(str(error)):
+            raise
+        schema, unreadable = files.readable_schema(spark, uris)
+        frame = reader().schema(schema).parquet(*paths)
+    folders = _folder_values(uris) if is_folder else {}
+    if texts := {f.name for f in frame.schema if not _prints_back(f, folders.get(f.name, ()))}:
+        schema = StructType(
+            [StructField(f.name, StringType()) if f.name in texts else f for f in frame.schema]
+        )
+        frame = reader().schema(schema).parquet(*paths)
+    if not unreadable:
+        return frame
+    refusals = [
+        functions.raise_error(
+            f"Spark cannot read column {name} of {source.uri}, which is {kind}. "
+            "Leave it out of the query, or write the files anew."
+        )
+        .cast("string")
+        .alias(name)
+        for name, kind in unreadable.items()
+    ]
+    return frame.select(*(functions.col(quoted(name)) for name in frame.columns), *refusals)
+
+
+def _folder_values(uris: Iterable[str]) -> dict[str, set[str]]:
+    """Returns the values in folder names such as `shard=007`, by column."""
+    values = defaultdict(set)
+    for folder in {folder for uri in uris for folder in unquote(uri).split("/")[:-1]}:
+        name, equals, value = folder.partition("=")
+        if equals and value != _NULL_FOLDER:
+            values[unquote(name)].add(unquote(value))
+    return values
+
+
+def _prints_back(field: StructField, texts: Iterable[str]) -> bool:
+    """Whether the type that Spark has inferred for a column keeps each of its values as it is written."""
+    parse = _PARSERS.get(field.dataType.typeName(), str)
+    try:
+        return all(str(parse(text)) == text for text in texts)
+    except (ValueError, ArithmeticError):
+        return False
 
 
 def size_batches(spark: SparkSession, listings: list[Listing]) -> None:
-    """Spark's 4,096 rows a batch exhaust the heap when rows are wide."""
+    """Sets the reader's batch size from the rows' width. Spark's 4,096 rows exhaust the heap if they are wide."""
     sampled = [
         uri for listing in listings for uri in sorted(listing, key=listing.__getitem__)[-_SAMPLED_FILES:]
     ]

@@ -9,7 +9,7 @@ from pyspark.sql import Column as SparkColumn
 from pyspark.sql import DataFrame, SparkSession, functions
 from pyspark.sql.pandas.types import from_arrow_schema, from_arrow_type
 
-from lance_late_fetch.arrow.types import is_nanosecond, spark_type, survives_spark
+from lance_late_fetch.arrow.types import is_exact_in_spark, is_nanosecond, spark_type
 from lance_late_fetch.catalyst import leaves
 from lance_late_fetch.catalyst.bind import Need
 from lance_late_fetch.errors import JobError
@@ -91,7 +91,7 @@ def runnable_stand_in(
             return functions.when(scanned(Form.NANOS, column) > 0, inexact).otherwise(
                 scanned(Form.MICROS, column)
             )
-        if "`" in column.name or not survives_spark(column.field):
+        if "`" in column.name or not is_exact_in_spark(column.field):
             return inexact.cast(
                 from_arrow_type(ScanColumn(Form.VALUE, column).type, prefer_timestamp_ntz=True)
             )

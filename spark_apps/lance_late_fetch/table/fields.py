@@ -18,6 +18,12 @@ def field_ids(field: "LanceField") -> set[int]:
     return {field.id()}.union(*map(field_ids, field.children()))
 
 
+def top_field(schema: LanceSchema, name: str) -> "LanceField":
+    field = schema.field(f"`{name}`")
+    assert field is not None
+    return field
+
+
 def column_ids(schema: LanceSchema) -> dict[str, set[int]]:
     return {field.name(): field_ids(field) for field in schema.fields()}
 

@@ -38,12 +38,14 @@ def data_files(fragments: Iterable[FragmentMetadata]) -> set[str]:
 
 def require_distinct_ids(dataset: lance.LanceDataset, uri: str) -> None:
     """Refuses a table in which a row address could mean two rows."""
-    for fragment_id, count in Counter(dataset.fragment_ids()).most_common(1):
-        if count > 1:
-            raise JobError(
-                f"{count} fragments of {uri} have the id {fragment_id}, as some old Lance writers left them, so its "
-                "row addresses are ambiguous. Copy its rows to a new table with lance.write_dataset, and use that."
-            )
+    if len(dataset.fragment_ids()) < int(dataset.get_version()["metadata"]["total_fragments"]):
+        ((fragment_id, count),) = Counter(
+            fragment.fragment_id for fragment in dataset.get_fragments()
+        ).most_common(1)
+        raise JobError(
+            f"{count} fragments of {uri} have the id {fragment_id}, as some old Lance writers left them, so its "
+            "row addresses are ambiguous. Copy its rows to a new table with lance.write_dataset, and use that."
+        )
 
 
 def _deletion_file(fragment: FragmentMetadata) -> str:

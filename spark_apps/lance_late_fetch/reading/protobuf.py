@@ -1,0 +1,64 @@
+"""Reads protobuf messages without their schema. Workers have no protobuf library."""
+
+from collections.abc import Iterable
+
+_VARINT, _LENGTH_DELIMITED = 0, 2
+
+
+class Message:
+    """A message's fields by number. A field that is missing reads as zero, or as an empty message."""
+
+    def __init__(self, data: bytes) -> None:
+        self.fields: dict[int, list[int | bytes]] = {}
+        at = 0
+        while at < len(data):
+            tag, at = _varint(data, at)
+            number, at = _varint(data, at)
+            value: int | bytes = number
+            if tag & 7 == _LENGTH_DELIMITED and at + number <= len(data):
+                value, at = data[at : at + number], at + number
+            elif tag & 7 != _VARINT:
+                raise ValueError("The file's metadata is not a message that this release can read")
+            self.fields.setdefault(tag >> 3, []).append(value)
+
+    def __contains__(self, field: int) -> bool:
+        return field in self.fields
+
+    def number(self, field: int) -> int:
+        return next(reversed(self.numbers(field)), 0)
+
+    def numbers(self, field: int) -> list[int]:
+        """Returns a repeated number, whether it is packed or not."""
+        values = self.fields.get(field, ())
+        return [
+            number for value in values for number in ([value] if isinstance(value, int) else _unpacked(value))
+        ]
+
+    def data(self, field: int) -> bytes:
+        return b"".join(value for value in self.fields.get(field, ()) if isinstance(value, bytes))
+
+    def message(self, *path: int) -> "Message":
+        """Returns the message that is nested under these field numbers."""
+        return Message(self.data(path[0])).message(*path[1:]) if path else self
+
+    def messages(self, field: int) -> list["Message"]:
+        return [Message(value) for value in self.fields.get(field, ()) if isinstance(value, bytes)]
+
+
+def _unpacked(data: bytes) -> Iterable[int]:
+    at = 0
+    while at < len(data):
+        number, at = _varint(data, at)
+        yield number
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = data[at]
+    if value < 0x80:
+        return value, at + 1
+    value = 0
+    for count, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, at + count + 1
+    raise ValueError("The file's metadata has a number without an end")
