@@ -1,4 +1,8 @@
-"""Threads an aggregation. A function that picks one row's value can pick that row's address instead."""
+"""Carries addresses through an aggregation. A function that picks one row's value can pick that row's address.
+
+Before:  SELECT max_by(html, score) FROM crawl GROUP BY url
+After:   SELECT max_by(html, score), max_by(_rowaddr, score) FROM crawl GROUP BY url
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,6 +12,7 @@ from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.hoist import Hoister
 from lance_late_fetch.catalyst.jvm import Node
 from lance_late_fetch.catalyst.lineage import Lineage, Threaded
+from lance_late_fetch.catalyst.sequences import Named, edited
 
 _BY_ANOTHER = {"MaxBy", "MinBy"}
 _BY_ITSELF = {"Max": "MaxBy", "Min": "MinBy"}
@@ -19,44 +24,61 @@ Pick = Callable[[Node], Node]
 
 def thread_aggregate(node: Node, child: Threaded, hoister: Hoister) -> Threaded:
     keys, results = _as_aggregate(node)
-    groups = [(key, hoister.exact(key)) for key in keys]
-    added: list[Node] = []
-    columns, lineage = [], {}
-    for result in results:
-        inner = jvm.unaliased(result)
-        picked = _picked(inner, child, hoister)
-        is_key = any(new is old and old.semanticEquals(inner) for old, new in groups)
-        if picked is None or (is_key and _is_normalised(child.lineage[jvm.key(picked[0])])):
-            columns.append(_over_groups(result, groups, hoister))
-            continue
-        value, pick, may_find_no_row = picked
-        known = child.lineage[jvm.key(value)]
-        companions = {
-            key: jvm.alias(pick(child.output[key]), child.output[key].name()) for key in known.companions
-        }
-        added += companions.values()
-        padded = known.padded or may_find_no_row or not keys
-        lineage[jvm.key(result)] = _through(replace(known, padded=padded), companions)
-        columns.append(result if is_key else jvm.alias(pick(value), result.name(), result.exprId()))
-    grouping, outputs = jvm.seq(new for _, new in groups), jvm.seq([*columns, *added])
-    return Threaded.of(jvm.new("plans.logical.Aggregate", grouping, outputs, child.plan), lineage)
+    new_keys = hoister.changes(keys, hoister.exact)
+    groups = [(keys.apply(position), new) for position, new in new_keys.items()]
+    rewritten_keys = {jvm.key(old) for old, _ in groups if old.nodeName() == "AttributeReference"}
+    has_keys, with_hoists = not keys.isEmpty(), set(hoister.concerned(results.sequence))
+    #: (how a row is picked, a companion) → that companion of the picked row, and its key.
+    added: dict[tuple[Pick, int], tuple[Node, int]] = {}
+    changes, lineage = {}, {}
+
+    def carried(known: Lineage, pick: Pick, may_find_no_row: bool) -> Lineage:
+        for key in known.companions:
+            if (pick, key) not in added:
+                companion = jvm.alias(pick(child.output[key]), child.output[key].name())
+                added[pick, key] = companion, jvm.key(companion)
+        padded = known.padded or may_find_no_row or not has_keys
+        return replace(known, padded=padded).renamed(lambda key: added[pick, key][1])
+
+    for position, key in enumerate(results.order):
+        if results.is_passed_on(position, child.output):
+            inner, grouped = None, key
+        else:
+            inner = jvm.unaliased(results.at(position))
+            grouped = jvm.key(inner) if inner.nodeName() == "AttributeReference" else -1
+        if grouped in child.lineage and grouped not in rewritten_keys:
+            if not _is_normalised(child.lineage[grouped]):
+                lineage[key] = carried(child.lineage[grouped], _first, False)
+        elif picked := _picked(inner or results.at(position), child, hoister):
+            (value, pick, may_find_no_row), result = picked, results.at(position)
+            lineage[key] = carried(child.lineage[jvm.key(value)], pick, may_find_no_row)
+            changes[position] = jvm.alias(pick(value), result.name(), result.exprId())
+        elif position in with_hoists:
+            changes[position] = _over_groups(results.at(position), groups, hoister)
+    outputs = edited(results.sequence, changes, (companion for companion, _ in added.values()))
+    return Threaded.of(
+        jvm.new("plans.logical.Aggregate", edited(keys, new_keys), outputs, child.plan), lineage
+    )
 
 
-def _as_aggregate(node: Node) -> tuple[list[Node], list[Node]]:
+def _as_aggregate(node: Node) -> tuple[Node, Named]:
+    """Returns the grouping keys and the results of an Aggregate, a Distinct or a Deduplicate."""
     kind = node.nodeName()
     if kind == "Aggregate":
-        return jvm.items(node.groupingExpressions()), jvm.items(node.aggregateExpressions())
-    output = jvm.items(node.output())
+        return node.groupingExpressions(), Named(node.aggregateExpressions())
+    output = Named(node.output())
     if kind == "Distinct":
-        return output, output
-    keys = jvm.items(node.keys())
-    grouped = {jvm.key(key) for key in keys}
-    results = [a if jvm.key(a) in grouped else jvm.alias(_first(a), a.name(), a.exprId()) for a in output]
-    return keys or [jvm.literal("all rows")], results
+        return output.sequence, output
+    keys = Named(node.keys())
+    others = {position: output.at(position) for position, key in enumerate(output.order) if key not in keys}
+    firsts = {position: jvm.alias(_first(a), a.name(), a.exprId()) for position, a in others.items()}
+    return keys.sequence if keys else jvm.seq([jvm.literal("all rows")]), Named(
+        edited(output.sequence, firsts)
+    )
 
 
 def _picked(expression: Node, child: Threaded, hoister: Hoister) -> tuple[Node, Pick, bool] | None:
-    """If this is some row's source column: the column, how the row is picked, and whether none may be."""
+    """If this is some row's source column, returns that column, how the row is picked, and whether none may be."""
 
     def is_tracked(value: Node) -> bool:
         return value.nodeName() == "AttributeReference" and jvm.key(value) in child.lineage
@@ -78,6 +100,8 @@ def _picked(expression: Node, child: Threaded, hoister: Hoister) -> tuple[Node, 
     if kind in _BY_ANOTHER or (kind in _BY_ITSELF and hoister.is_nanosecond(value)):
         order, name = hoister.exact(arguments[-1]), f"aggregate.{_BY_ITSELF.get(kind, kind)}"
         return value, lambda other: aggregated(jvm.expression(name, other, order)), True
+    if kind == "First" and not filters and not function.ignoreNulls():
+        return value, _first, False
     if kind in _ANY_ROW and not function.ignoreNulls():
         return value, lambda other: aggregated(function.withNewChildren(jvm.seq([other]))), bool(filters)
     return None
@@ -92,12 +116,8 @@ def _first(value: Node) -> Node:
     return jvm.expression("aggregate.First", value, False).toAggregateExpression()
 
 
-def _through(known: Lineage, companions: dict[int, Node]) -> Lineage:
-    return known.renamed(lambda key: jvm.key(companions[key]))
-
-
 def _over_groups(expression: Node, groups: list[tuple[Node, Node]], hoister: Hoister) -> Node:
-    """Outside its aggregate functions, a result may use only the grouping keys, as they now are."""
+    """Rewrites a result. Outside its aggregate functions, it must use the grouping keys in their new form."""
     if expression.nodeName() == "AggregateExpression":
         return hoister.rewrite(expression)
     for old, new in groups:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pyspark.sql import DataFrame, SparkSession
 
 from lance_late_fetch.catalyst import jvm, leaves
-from lance_late_fetch.catalyst.filters import lance_filter
+from lance_late_fetch.catalyst.filters import MOST_TERMS, lance_filter, operands
 from lance_late_fetch.catalyst.jvm import Node
 from lance_late_fetch.catalyst.leaves import Leaf
+from lance_late_fetch.catalyst.sequences import Named, edited, picked, references
 from lance_late_fetch.reading.scan import Form, ScanColumn
 from lance_late_fetch.reading.source import Source
 
@@ -39,7 +40,7 @@ class _Use:
 def bind(
     spark: SparkSession, plan: Node, plan_leaves: list[Leaf], build: ScanBuilder
 ) -> tuple[Node, list[Need]]:
-    """Swaps leaves in the analysed plan, since an optimised one cannot always be analysed again."""
+    """Swaps the leaves of the analysed plan, because an optimised one cannot always be analysed again."""
     by_id = {leaf.node.rdd().id(): leaf for leaf in plan_leaves}
     execution = jvm.frame_of(spark, plan)._jdf.queryExecution()
     uses: dict[int, list[_Use]] = {}
@@ -47,19 +48,19 @@ def bind(
         uses.setdefault(rdd_id, []).append(use)
 
     swaps, needs = [], []
-    for node in jvm.nodes(execution.analyzed()):
+    for node in jvm.leaves(execution.analyzed()):
         found = leaves.rdd_id(node)
         if found is None or found not in uses:  # a leaf that the optimiser removes is never run
             continue
         positions = sorted(set().union(*(use.positions for use in uses[found])))
         need = _need(by_id[found], node, positions, uses[found])
         needs.append(need)
-        swaps.append((node, _scan_node(spark, node, positions, *build(need))))
+        swaps.append((node, _scan_node(spark, node, by_id[found], positions, *build(need))))
     return execution.analyzed().transformUpWithSubqueries(jvm.scala_map(swaps)), needs
 
 
 def _need(leaf: Leaf, node: Node, positions: list[int], uses: list[_Use]) -> Need:
-    """The optimiser may have copied a leaf. Then it gets every use's columns, and their common filters."""
+    """Returns what a leaf must read. If the optimiser has copied it: all uses' columns, and their common filters."""
     filters = [text for text in uses[0].filters if all(text in use.filters for use in uses)]
     limits = [use.limit for use in uses if use.limit is not None and len(use.filters) == len(filters)]
     # `a = 1` makes the `a IS NOT NULL` that Catalyst adds needless, and keeps Lance's plan simple.
@@ -69,7 +70,7 @@ def _need(leaf: Leaf, node: Node, positions: list[int], uses: list[_Use]) -> Nee
         tuple(leaf.columns[position] for position in positions),
         tuple(text for text in filters if text not in needless),
         max(limits) if len(limits) == len(uses) else None,
-        tuple(jvm.key(node.output().apply(position)) for position in positions),
+        tuple(map(Named(node.output()).order.__getitem__, positions)),
     )
 
 
@@ -90,47 +91,46 @@ def _uses(node: Node, by_id: dict[int, Leaf], limit: int | None) -> Iterator[tup
 
 
 def _use(node: Node, leaf: Leaf, above: list[Node], limit: int | None) -> _Use:
-    keys = [jvm.key(attribute) for attribute in jvm.items(node.output())]
+    keys = Named(node.output()).order
     fields = {
         k: c.column.field
         for k, c in zip(keys, leaf.columns, strict=True)
         if c.column and c.form is Form.VALUE
     }
-    used = {jvm.key(a) for a in jvm.items((above[0] if above else node).output())}
-    filters, may_push = [], True
+    used = set(Named((above[0] if above else node).output()))
+    filters: list[str] = []
     for step in reversed(above):
-        used |= {jvm.key(a) for a in jvm.items(step.references().toSeq())}
+        used |= references(step)
         # Dropping rows below `rand()` or an id generator would change what it gives to the other rows.
-        may_push = may_push and all(
-            expression.deterministic() for expression in jvm.items(step.expressions())
-        )
+        may_push = step.deterministic()
         if step.nodeName() == "Filter":
+            parts = operands(step.condition(), "And")
             texts = [
-                lance_filter(part, fields) if may_push else None for part in _conjuncts(step.condition())
+                lance_filter(part, fields) if may_push and at < MOST_TERMS else None
+                for at, part in enumerate(parts)
             ]
             filters += [text for text in texts if text]
             limit = limit if all(texts) else None
     return _Use({index for index, key in enumerate(keys) if key in used}, filters, limit)
 
 
-def _conjuncts(predicate: Node) -> list[Node]:
-    if predicate.nodeName() == "And":
-        return _conjuncts(predicate.left()) + _conjuncts(predicate.right())
-    return [predicate]
-
-
-def _scan_node(spark: SparkSession, leaf: Node, positions: list[int], scan: DataFrame, size: int) -> Node:
-    attributes = jvm.items(leaf.output())
+def _scan_node(
+    spark: SparkSession, node: Node, leaf: Leaf, positions: list[int], scan: DataFrame, size: int
+) -> Node:
+    attributes, failures = node.output(), dict[object, Node]()
     # The scan has one column even if the plan needs none, because Arrow batches carry no bare row count.
-    read = [attributes[p] for p in positions] or jvm.items(jvm.analyzed(scan).output())
-    node = leaves.logical_rdd(spark, read, scan._jdf.queryExecution().toRdd(), size)
-    return jvm.project([a if i in positions else _unread(a) for i, a in enumerate(attributes)], node)
+    read = picked(attributes, positions) if positions else jvm.analyzed(scan).output()
+    unread = {}
+    for position in set(range(len(leaf.columns))).difference(positions):
+        attribute, kind = attributes.apply(position), leaf.columns[position].type
+        if kind not in failures:
+            failures[kind] = _failure(attribute.dataType())
+        unread[position] = jvm.alias(failures[kind], attribute.name(), attribute.exprId())
+    rows = leaves.logical_rdd(spark, read, scan._jdf.queryExecution().toRdd(), size)
+    return jvm.project(edited(attributes, unread), rows)
 
 
-def _unread(attribute: Node) -> Node:
-    """Pruned again by the optimiser. Were it not, an error is better than a null."""
-    message = jvm.literal(f"Late fetch did not expect the plan to read column {attribute.name()}")
-    failure = jvm.expression(
-        "Cast", jvm.expression("RaiseError", message), attribute.dataType(), jvm.option("UTC")
-    )
-    return jvm.alias(failure, attribute.name(), attribute.exprId())
+def _failure(data_type: Node) -> Node:
+    """Stands for a column that is not read. The optimiser prunes it. If it did not, an error is better than a null."""
+    message = jvm.literal("Late fetch did not expect the plan to read this column")
+    return jvm.expression("Cast", jvm.expression("RaiseError", message), data_type, jvm.option("UTC"))

@@ -23,6 +23,8 @@ _OPERATORS = {
 }
 _MIRRORED = {"=": "=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _LONGEST_LIST = 1000
+#: Lance plans a chain of AND or OR by recursion, so a longer one stays in Spark.
+MOST_TERMS = 100
 _EPOCH = datetime(1970, 1, 1)  # noqa: DTZ001
 _TIMESTAMP_DIGITS = {"s": 0, "ms": 3, "us": 6}
 # Lance reads a timestamp literal as nanoseconds first, which span little more than these years.
@@ -31,14 +33,18 @@ _FIRST_YEAR, _LAST_YEAR = 1700, 2200
 
 def lance_filter(predicate: Node, fields: Mapping[int, pa.Field]) -> str | None:
     """`fields` has the Lance field of each attribute that is a plain source column."""
-    kind, children = predicate.nodeName(), jvm.items(predicate.children())
+    kind = predicate.nodeName()
     if kind in ("And", "Or"):
-        left, right = (lance_filter(child, fields) for child in children)
-        return f"({left} {kind.upper()} {right})" if left and right else None
+        parts = operands(predicate, kind)
+        texts = [lance_filter(part, fields) for part in parts] if len(parts) <= MOST_TERMS else [None]
+        return f"({f' {kind.upper()} '.join(filter(None, texts))})" if all(texts) else None
     negated = kind == "Not"
     if negated:
-        predicate = children[0]
-        kind, children = predicate.nodeName(), jvm.items(predicate.children())
+        predicate = predicate.child()
+        kind = predicate.nodeName()
+    if predicate.children().size() > _LONGEST_LIST:
+        return None
+    children = jvm.items(predicate.children())
 
     operator = _OPERATORS.get(kind)
     if operator and children[0].nodeName() == "Literal":
@@ -67,6 +73,17 @@ def lance_filter(predicate: Node, fields: Mapping[int, pa.Field]) -> str | None:
     if negated:
         return f"{column} != {literals[0]}" if operator == "=" else None
     return f"{column} {operator} {literals[0]}"
+
+
+def operands(predicate: Node, kind: str) -> list[Node]:
+    """Returns the terms of a chain of "And" or "Or"."""
+    terms, pending = [], [predicate]
+    while pending:
+        if (node := pending.pop()).nodeName() == kind:
+            pending += [node.right(), node.left()]
+        else:
+            terms.append(node)
+    return terms
 
 
 def _is_comparable(kind: pa.DataType) -> bool:

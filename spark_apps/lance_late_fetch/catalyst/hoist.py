@@ -1,18 +1,22 @@
 """Rewrites expressions so that they use companions in place of a column that Spark should not hold.
 
 `md5(html)` above a shuffle would drag the HTML through it, and a nanosecond timestamp does not fit
-Spark's microseconds. Both are replaced by small values that the scan provides.
+Spark's microseconds. Both are replaced by small values that the scan provides, called companions.
+
+    Before:  row_number() OVER (PARTITION BY md5(html) …)
+    After:   row_number() OVER (PARTITION BY `md5(html)` …), where the scan has computed that column
 """
 
 from collections.abc import Callable, Hashable
-from functools import reduce
+from functools import cached_property, reduce
 
 import pyarrow as pa
 
 from lance_late_fetch.arrow.types import has_blob, is_bytes, is_nanosecond, is_text, plain_type
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
-from lance_late_fetch.catalyst.lineage import NOTHING, Derivation, Lineage, Threaded, Wanted
+from lance_late_fetch.catalyst.lineage import NOTHING, Derivation, Lineage, Visible, Wanted
+from lance_late_fetch.catalyst.sequences import edited, matching, reader_of
 from lance_late_fetch.reading.scan import Form
 
 # None of these can fail, so computing them for rows that the query later drops is harmless.
@@ -42,6 +46,7 @@ _TIMESTAMPS = {"timestamp", "timestamp_ntz"}
 _DIGESTS: dict[Hashable, Form] = {("Md5", None): Form.MD5, ("Sha2", None, "256"): Form.SHA256}
 _DIGESTIBLE = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _OUTER = "OuterReference"
+_FEW_CHILDREN = 64
 
 Path = tuple[tuple[Hashable, ...], ...]
 
@@ -51,9 +56,9 @@ class Hoister:
 
     def __init__(
         self,
-        visible: Threaded,
+        visible: Visible,
         wanted: Wanted,
-        subquery: Callable[[Node, Threaded], Node],
+        subquery: Callable[[Node, Visible], Node],
     ) -> None:
         self._special = {k: v for k, v in visible.lineage.items() if any(c.by_address for c in v.columns)}
         self._visible, self._wanted, self._subquery = visible, wanted, subquery
@@ -67,21 +72,48 @@ class Hoister:
             return self._subquery(expression, self._visible)
         if kind == "Between" and self._special:
             return self._between(expression)
-        children = jvm.items(expression.children())
-        replacement = self._replace(expression, kind, children) if self._special else None
+        if not self._concerns(expression):
+            return expression
+        children = expression.children()
+        # A long IN list or CASE is looked at only where it names a special column.
+        is_short = children.size() <= _FEW_CHILDREN or (kind == "In" and self.is_nanosecond(children.head()))
+        replacement = (
+            self._replace(expression, kind, jvm.items(children)) if self._special and is_short else None
+        )
         if replacement is not None:
             return replacement
-        return jvm.with_children(expression, children, [self.rewrite(child) for child in children])
+        changes = self.changes(children, self.rewrite)
+        return expression.withNewChildren(edited(children, changes)) if changes else expression
+
+    def changes(self, expressions: Node, rewrite: Callable[[Node], Node]) -> dict[int, Node]:
+        """Returns, by position, the expressions of a Scala sequence that `rewrite` changes."""
+        concerned = {position: expressions.apply(position) for position in self.concerned(expressions)}
+        return {position: new for position, old in concerned.items() if (new := rewrite(old)) is not old}
+
+    def concerned(self, expressions: Node) -> list[int]:
+        """Returns the positions of the expressions that may need rewriting."""
+        return matching(expressions, self._concerns)
+
+    @cached_property
+    def _reads_special(self) -> Callable[[Node], bool]:
+        return reader_of(map(self._visible.output.__getitem__, self._special))
+
+    def _concerns(self, expression: Node) -> bool:
+        if jvm.has_pattern(expression, "PLAN_EXPRESSION"):
+            return True
+        return bool(self._special) and (
+            self._reads_special(expression) or jvm.has_pattern(expression, "OUTER_REFERENCE")
+        )
 
     def exact(self, expression: Node) -> Node:
-        """For use as a key: a nanosecond value as (microseconds, nanoseconds), anything else rewritten."""
+        """Rewrites an expression for use as a key. A nanosecond value becomes (microseconds, nanoseconds)."""
         return self._pair(expression) if self.is_nanosecond(expression) else self.rewrite(expression)
 
     def is_nanosecond(self, expression: Node) -> bool:
         return self._nanosecond(expression) is not None
 
     def without_columns(self) -> "Hoister":
-        """One that only descends into subqueries."""
+        """Returns a hoister that only descends into subqueries."""
         return Hoister(NOTHING, self._wanted, self._subquery)
 
     def _replace(self, expression: Node, kind: str, children: list[Node]) -> Node | None:
@@ -109,8 +141,10 @@ class Hoister:
         shared = between.replacement()
         if shared.nodeName() != "With" or not shared.deterministic():
             return self.rewrite(shared)
-        references = [(jvm.expression("CommonExpressionRef", d), d.child()) for d in jvm.items(shared.defs())]
-        spelled_out = shared.child().transformUp(jvm.scala_map(references))
+        shared_values = [
+            (jvm.expression("CommonExpressionRef", d), d.child()) for d in jvm.items(shared.defs())
+        ]
+        spelled_out = shared.child().transformUp(jvm.scala_map(shared_values))
         rewritten = self.rewrite(spelled_out)
         return between if rewritten is spelled_out else rewritten
 
@@ -161,7 +195,7 @@ class Hoister:
         return self._special.get(jvm.key(expression)) if kind in ("AttributeReference", _OUTER) else None
 
     def _nanosecond(self, expression: Node) -> Node | None:
-        """The nanosecond column that this is, if need be under a cast between kinds of timestamp."""
+        """Returns the nanosecond column that this is, perhaps under a cast between kinds of timestamp."""
         if not self._special:
             return None
         if expression.nodeName() == "Cast" and expression.dataType().typeName() in _TIMESTAMPS:
@@ -191,7 +225,7 @@ class Hoister:
 
 
 def _nanos_in_text(expression: Node) -> Node:
-    """The digits that Spark drops when it reads a timestamp with more than six."""
+    """Returns the digits that Spark drops when it reads a timestamp with more than six."""
     while expression.nodeName() == "Cast":
         expression = expression.child()
     if expression.dataType().typeName() == "string":

@@ -1,9 +1,12 @@
 """Catalyst's trees through Py4J."""
 
+import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import pyspark
 from py4j.java_gateway import JavaClass
 from pyspark import SparkContext
 from pyspark.sql import DataFrame, SparkSession
@@ -11,6 +14,8 @@ from pyspark.sql import DataFrame, SparkSession
 #: A JVM object: a plan node, an expression, a Scala collection.
 Node = Any
 
+IS_SPARK_4 = int(pyspark.__version__.partition(".")[0]) >= 4
+_PYTHON_FRAMES = 10_000
 _PACKAGE = "org.apache.spark.sql"
 
 
@@ -28,6 +33,25 @@ def catalyst(name: str) -> Node:
     return java_class(f"{_PACKAGE}.catalyst.{name}")
 
 
+def static(name: str, member: str) -> Node:
+    return _static(catalyst(name), member)
+
+
+@cache
+def _static(cls: Node, member: str) -> Node:
+    return getattr(cls, member)  # Py4J asks the JVM each time
+
+
+def has_pattern(tree: Node, pattern: str) -> bool:
+    """Whether a tree has a kind of node. Catalyst knows that without a walk."""
+    return bool(tree.containsPattern(_pattern(catalyst("trees.TreePattern"), pattern)))
+
+
+@cache
+def _pattern(patterns: Node, name: str) -> Node:
+    return getattr(patterns, name)()
+
+
 def scala_object(name: str) -> Node:
     return getattr(catalyst(f"{name}$"), "MODULE$")
 
@@ -37,7 +61,11 @@ def items(sequence: Node) -> list[Node]:
 
 
 def seq(values: Iterable[Node]) -> Node:
-    return java_class("org.apache.spark.api.python.PythonUtils").toSeq(list(values))
+    return to_seq(list(values))
+
+
+def to_seq(java_list: Node) -> Node:
+    return _static(java_class("org.apache.spark.api.python.PythonUtils"), "toSeq")(java_list)
 
 
 def option(value: Node = None) -> Node:
@@ -60,12 +88,18 @@ def new(name: str, *arguments: Node) -> Node:
 
 @cache
 def _defaults(cls: Node, given: int) -> list[Node]:
-    count = max(constructor.getParameterCount() for constructor in cls._java_lang_class.getConstructors())
-    return [getattr(cls, f"$lessinit$greater$default${n}")() for n in range(given + 1, count + 1)]
+    return [
+        getattr(cls, f"$lessinit$greater$default${n}")() for n in range(given + 1, parameter_count(cls) + 1)
+    ]
+
+
+@cache
+def parameter_count(cls: Node) -> int:
+    return int(max(constructor.getParameterCount() for constructor in cls._java_lang_class.getConstructors()))
 
 
 def copy(node: Node, changes: dict[int, Node]) -> Node:
-    """A tree node with some of its constructor's arguments, by position, replaced."""
+    """Returns a tree node with some of its constructor's arguments, by position, replaced."""
     arguments = [changes[i] if i in changes else node.productElement(i) for i in range(node.productArity())]
     return node.makeCopy(array("java.lang.Object", arguments))
 
@@ -96,8 +130,14 @@ def key(named: Node) -> int:
 
 def alias(expression: Node, name: str, expression_id: Node = None) -> Node:
     if expression_id is None:
-        expression_id = catalyst("expressions.NamedExpression").newExprId()
-    return catalyst("expressions.Alias")(expression, name, expression_id, seq([]), option(), seq([]))
+        expression_id = static("expressions.NamedExpression", "newExprId")()
+    empty, none = _constants(SparkContext._gateway)
+    return catalyst("expressions.Alias")(expression, name, expression_id, empty, none, empty)
+
+
+@cache
+def _constants(gateway: Node) -> tuple[Node, Node]:
+    return seq([]), option()
 
 
 def attribute(name: str, data_type: Node) -> Node:
@@ -122,15 +162,32 @@ def unaliased(named: Node) -> Node:
     return named
 
 
-def project(columns: Iterable[Node], child: Node) -> Node:
-    return catalyst("plans.logical.Project")(seq(columns), child)
+def project(columns: Node, child: Node) -> Node:
+    return catalyst("plans.logical.Project")(columns, child)
 
 
 def nodes(plan: Node) -> Iterator[Node]:
-    """Every node of a plan, those of its subqueries too."""
-    yield plan
-    for child in (*items(plan.children()), *items(plan.subqueries())):
-        yield from nodes(child)
+    """Yields every node of a plan, those of its subqueries too."""
+    pending = [plan]
+    while pending:
+        yield (node := pending.pop())
+        pending += reversed([*items(node.children()), *items(node.subqueries())])
+
+
+def leaves(plan: Node) -> list[Node]:
+    """Returns the leaves of a plan, those of its subqueries too."""
+    return [leaf for part in (plan, *items(plan.subqueriesAll())) for leaf in items(part.collectLeaves())]
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Lets a walk go as deep as the trees that the JVM's own stack allows."""
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(before, _PYTHON_FRAMES))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(before)
 
 
 def analyzed(frame: DataFrame) -> Node:
@@ -138,5 +195,5 @@ def analyzed(frame: DataFrame) -> Node:
 
 
 def frame_of(spark: SparkSession, plan: Node) -> DataFrame:
-    package = f"{_PACKAGE}.classic" if int(spark.version.split(".")[0]) >= 4 else _PACKAGE
+    package = f"{_PACKAGE}.classic" if IS_SPARK_4 else _PACKAGE
     return DataFrame(java_class(f"{package}.Dataset").ofRows(spark._jsparkSession, plan), spark)

@@ -1,12 +1,13 @@
 """Stand-ins for Lance scans. Catalyst cannot prune a Python scan, so it plans over these first."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import from_arrow_type
+from pyspark.sql.types import StructField, StructType
 
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
@@ -25,7 +26,6 @@ class Leaf:
     node: Node
     #: What each of the node's attributes holds.
     columns: list[ScanColumn]
-    attributes: list[Node] = field(default_factory=list)
 
 
 def source_columns(source: Source) -> list[ScanColumn]:
@@ -33,22 +33,24 @@ def source_columns(source: Source) -> list[ScanColumn]:
 
 
 def stand_in(spark: SparkSession, source: Source) -> tuple[int, DataFrame]:
-    """A DataFrame with a source's columns that can only be planned, and the id that marks it in a plan."""
-    attributes = [
-        jvm.attribute(name, spark_data_type(column.type))
+    """Returns a DataFrame with a source's columns that can only be planned, and the id that marks it in a plan."""
+    fields = [
+        StructField(name, from_arrow_type(column.type, prefer_timestamp_ntz=True))
         for name, column in zip(source.columns, source_columns(source), strict=True)
     ]
+    schema = jvm.java_class("org.apache.spark.sql.types.DataType").fromJson(StructType(fields).json())
+    attributes = jvm.catalyst("types.DataTypeUtils").toAttributes(schema)
     return marked(jvm.frame_of(spark, jvm.project(attributes, unbound_leaf(spark, attributes))))
 
 
 def opaque(scan: DataFrame, size: int) -> DataFrame:
-    """The same rows, behind a leaf that Catalyst does not look into."""
-    spark, attributes = scan.sparkSession, jvm.items(jvm.analyzed(scan).output())
+    """Returns the same rows, behind a leaf that Catalyst does not look into."""
+    spark, attributes = scan.sparkSession, jvm.analyzed(scan).output()
     return jvm.frame_of(spark, logical_rdd(spark, attributes, scan._jdf.queryExecution().toRdd(), size))
 
 
 def marked(frame: DataFrame) -> tuple[int, DataFrame]:
-    """A stand-in is a projection right over a leaf. Its first columns are the source's."""
+    """Returns a stand-in with its id. It is a projection right over a leaf, and starts with the source's columns."""
     return jvm.analyzed(frame).child().rdd().id(), frame
 
 
@@ -57,8 +59,8 @@ def source_at(node: Node, sources: Mapping[int, Source]) -> Source | None:
     return None if found is None else sources.get(found)
 
 
-def unbound_leaf(spark: SparkSession, attributes: list[Node]) -> Node:
-    """Its RDD fails if it is run. An empty one would turn a leaf that was overlooked into missing rows."""
+def unbound_leaf(spark: SparkSession, attributes: Node) -> Node:
+    """Returns a leaf whose RDD fails if it is run. An empty one would hide a leaf that was overlooked."""
     missing = jvm.java_class("org.apache.spark.storage.TestBlockId")("unbound-lance-scan")
     blocks = jvm.array("org.apache.spark.storage.BlockId", [missing])
     any_class = jvm.java_class("scala.reflect.ClassTag").AnyRef()
@@ -66,15 +68,15 @@ def unbound_leaf(spark: SparkSession, attributes: list[Node]) -> Node:
     return logical_rdd(spark, attributes, rdd, size=None)
 
 
-def logical_rdd(spark: SparkSession, attributes: list[Node], rdd: Node, size: int | None) -> Node:
+def logical_rdd(spark: SparkSession, attributes: Node, rdd: Node, size: int | None) -> Node:
     cls, session = jvm.java_class(_RDD), spark._jsparkSession
     statistics = None
     if size is not None:  # Statistics cannot be built through Py4J, but a range of that size has them
         statistics = session.range(max(1, size // _LONG_BYTES)).logicalPlan().computeStats()
     partitioning = jvm.catalyst("plans.physical.UnknownPartitioning")(0)
-    arguments = [jvm.seq(attributes), rdd, partitioning, jvm.seq([]), False]
-    count = cls._java_lang_class.getConstructors()[0].getParameterCount()
-    if int(spark.version.split(".")[0]) >= 4:
+    arguments = [attributes, rdd, partitioning, jvm.seq([]), False]
+    count = jvm.parameter_count(cls)
+    if jvm.IS_SPARK_4:
         arguments.append(jvm.option())  # the stream that it reads
     arguments += [session, jvm.option(statistics), jvm.option()]
     return cls(*arguments, *[False] * (count - len(arguments)))

@@ -1,10 +1,12 @@
 """What is known about an attribute that is a source column, unchanged."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
+from lance_late_fetch.catalyst.sequences import Named
 from lance_late_fetch.reading.scan import Form
 from lance_late_fetch.reading.source import Column
 
@@ -56,17 +58,31 @@ class Threaded:
     """A plan with companions added to its output."""
 
     plan: Node
-    #: Its output, by key, in order.
-    output: dict[int, Node]
+    output: Named
     lineage: dict[int, Lineage]
 
     @classmethod
     def of(cls, plan: Node, lineage: Mapping[int, Lineage]) -> "Threaded":
-        output = {jvm.key(attribute): attribute for attribute in jvm.items(plan.output())}
+        output = Named(plan.output())
         return cls(plan, output, {key: known for key, known in lineage.items() if key in output})
 
 
-NOTHING = Threaded(None, {}, {})
+@dataclass(frozen=True)
+class Visible:
+    """The attributes that a node's expressions can name: its children's, and in a subquery those of the query."""
+
+    output: Mapping[int, Node]
+    lineage: Mapping[int, Lineage]
+
+    def with_children(self, children: Sequence[Threaded]) -> "Visible":
+        outputs: list[Any] = [self.output, *(child.output for child in children)]
+        lineage = dict(self.lineage)
+        for child in children:
+            lineage |= child.lineage
+        return Visible(ChainMap(*outputs), lineage)
+
+
+NOTHING = Visible({}, {})
 
 #: (source, column) → the functions of it that the query uses.
 Wanted = dict[tuple[str, str], set[Derivation]]

@@ -1,4 +1,4 @@
-"""From a query over stand-ins to one over real scans that returns addresses for its heavy columns."""
+"""Turns a query over stand-ins into one over real scans, which returns addresses in place of heavy columns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from pyspark.sql import DataFrame
 
 from lance_late_fetch.catalyst import jvm, statement
 from lance_late_fetch.catalyst.bind import Need, ScanBuilder, bind
-from lance_late_fetch.catalyst.jvm import Node
+from lance_late_fetch.catalyst.sequences import Named, picked
 from lance_late_fetch.catalyst.thread import thread
-from lance_late_fetch.catalyst.trace import trace
+from lance_late_fetch.catalyst.trace import Tracer
 from lance_late_fetch.reading.assemble import ROW
 from lance_late_fetch.reading.source import Column, Source
 
@@ -40,32 +40,30 @@ def rewrite(
     """With `rows_of`, the result also has the address of each row in that source, if a column leads there."""
     spark, plan = frame.sparkSession, statement.prepared(frame)
     threaded, plan_leaves = thread(spark, plan, sources)
-    top: dict[int, Node] = {}
+    output, tracer = threaded.output, Tracer(jvm.analyzed(frame), sources)
+    #: The key of each attribute that the light frame keeps → its name there.
+    names: dict[int, str] = {}
 
     def selected(key: int) -> str:
-        if key not in top:
-            top[key] = jvm.alias(threaded.output[key], f"c{len(top)}")
-        return str(top[key].name())
+        return names.setdefault(key, f"c{len(names)}")
 
     columns = []
-    for position, (name, attribute) in enumerate(zip(frame.columns, jvm.items(plan.output()), strict=True)):
-        known = threaded.lineage.get(key := jvm.key(attribute))
-        origins, padded = (
-            (tuple(known.columns), known.padded)
-            if known
-            else (trace(jvm.analyzed(frame), position, sources), True)
-        )
+    for position, (name, key) in enumerate(zip(frame.columns, Named(plan.output()).order, strict=True)):
+        known = threaded.lineage.get(key)
+        origins, padded = (tuple(known.columns), known.padded) if known else (tracer.trace(position), True)
         if known and any(column.by_address for column in origins):
             addresses = tuple(selected(address) for _, address in known.origins)
             columns.append(ResultColumn(name, origins, padded, None, addresses))
         else:
             columns.append(ResultColumn(name, origins, padded, selected(key)))
-    kept = list(top.values())
+    row = []
     for known in threaded.lineage.values() if rows_of else ():
         if found := [
             threaded.output[key] for column, key in known.origins if rows_of and column.source == rows_of.name
         ]:
-            kept.append(jvm.alias(jvm.expression("Coalesce", jvm.seq(found)), ROW))
+            row.append(jvm.alias(jvm.expression("Coalesce", jvm.seq(found)), ROW))
             break
+    kept = picked(output.sequence, [output.positions[key] for key in names], row)
     bound, needs = bind(spark, jvm.project(kept, threaded.plan), plan_leaves, build)
-    return Rewritten(jvm.frame_of(spark, bound), columns, needs, statement.is_ordered(plan))
+    light = jvm.frame_of(spark, bound).toDF(*names.values(), *[ROW] * len(row))
+    return Rewritten(light, columns, needs, statement.is_ordered(plan))

@@ -1,6 +1,7 @@
 """Questions about the query as the user wrote it."""
 
 import re
+from collections import Counter
 
 from pyspark.errors import ParseException
 from pyspark.sql import DataFrame, SparkSession
@@ -16,7 +17,7 @@ _CLOCKS = {"CurrentTimestamp", "Now", "CurrentDate", "LocalTimestamp", "CurrentT
 
 
 def require_query(spark: SparkSession, sql: str) -> None:
-    """`spark.sql` would run a DROP or an INSERT at once, so the grammar is asked first."""
+    """Refuses any statement but a query. `spark.sql` would run a DROP or an INSERT at once."""
     parser = spark._jsparkSession.sessionState().sqlParser()
 
     def parses(method: Node, text: str) -> bool:
@@ -35,7 +36,7 @@ def require_query(spark: SparkSession, sql: str) -> None:
 
 
 def prepared(frame: DataFrame) -> Node:
-    """The analysed plan with CTEs inlined, and the clock read once for both optimisations."""
+    """Returns the analysed plan with CTEs inlined, and the clock read once for both optimisations."""
     # What the user has cached stays as it is: their actions may have seen its random numbers.
     inlined = jvm.new("optimizer.InlineCTE").apply(frame._jdf.queryExecution().withCachedData())
     return jvm.scala_object("optimizer.ComputeCurrentTime").apply(inlined)
@@ -48,11 +49,13 @@ def is_ordered(plan: Node) -> bool:
 
 
 def unrepeatable_parts(frame: DataFrame) -> list[str]:
-    """What could give another result when the same query runs again on the same versions."""
+    """Returns what could give another result when the same query runs again on the same versions."""
     plan = jvm.analyzed(frame)
     found = set()
 
     def search(expression: Node) -> None:
+        if expression.deterministic() and not jvm.has_pattern(expression, "CURRENT_LIKE"):
+            return
         children = jvm.items(expression.children())
         is_cause = not expression.deterministic() and all(child.deterministic() for child in children)
         if expression.nodeName() in _CLOCKS or (
@@ -62,7 +65,7 @@ def unrepeatable_parts(frame: DataFrame) -> list[str]:
         for child in children:
             search(child)
 
-    reads_clock = plan.containsPattern(jvm.catalyst("trees.TreePattern").CURRENT_LIKE())
+    reads_clock = jvm.has_pattern(plan, "CURRENT_LIKE")
     for node in jvm.nodes(plan):
         if node.nodeName() == "Sample":
             found.add("TABLESAMPLE")
@@ -73,14 +76,13 @@ def unrepeatable_parts(frame: DataFrame) -> list[str]:
 
 
 def rdd_ids(frame: DataFrame) -> list[int]:
-    return [found for node in jvm.nodes(jvm.analyzed(frame)) if (found := rdd_id(node)) is not None]
+    return [found for node in jvm.leaves(jvm.analyzed(frame)) if (found := rdd_id(node)) is not None]
 
 
-def uses_cache(frame: DataFrame) -> bool:
-    return any(
-        node.nodeName() == "InMemoryRelation"
-        for node in jvm.nodes(frame._jdf.queryExecution().withCachedData())
-    )
+def cached_rdd_ids(frame: DataFrame) -> set[int]:
+    """Returns the leaves that a DataFrame reads through a cache, where no rewrite can reach them."""
+    visible = Counter(map(rdd_id, jvm.leaves(frame._jdf.queryExecution().withCachedData())))
+    return {found for found, count in Counter(rdd_ids(frame)).items() if count > visible[found]}
 
 
 def plan_text(frame: DataFrame) -> str:

@@ -1,11 +1,14 @@
 """Carries row addresses up an analysed plan, beside the columns that they stand for.
 
+    Before:  Sort [score] ← Project [score, html] ← crawl
+    After:   Sort [score] ← Project [score, html, _rowaddr] ← crawl
+
 Adding a column to a projection cannot change a query's rows. Once the top asks for the address in place
-of a heavy column, Catalyst's own pruning drops that column after its last real use. A node that is not
-known here gets its children's original columns, which is always right, only not late.
+of a heavy column, Catalyst's own pruning drops that column after its last real use. An unknown node reads
+the real column. The result is correct, but that column may be shuffled.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from pyspark.sql import SparkSession
@@ -15,7 +18,8 @@ from lance_late_fetch.catalyst.aggregate import thread_aggregate
 from lance_late_fetch.catalyst.hoist import Hoister
 from lance_late_fetch.catalyst.jvm import Node
 from lance_late_fetch.catalyst.leaves import Leaf
-from lance_late_fetch.catalyst.lineage import NOTHING, Derivation, Lineage, Threaded, Wanted
+from lance_late_fetch.catalyst.lineage import NOTHING, Derivation, Lineage, Threaded, Visible, Wanted
+from lance_late_fetch.catalyst.sequences import Named, edited
 from lance_late_fetch.catalyst.union import thread_union
 from lance_late_fetch.reading.scan import Form, ScanColumn
 from lance_late_fetch.reading.source import Source
@@ -45,19 +49,19 @@ class _Walk:
         self._provided = {column: set(derivations) for column, derivations in wanted.items()}
         self.leaves: list[Leaf] = []
 
-    def visit(self, node: Node, outer: Threaded) -> Threaded:
+    def visit(self, node: Node, outer: Visible) -> Threaded:
         """`outer` is what the query around a correlated subquery offers to it."""
         kind = node.nodeName()
         if source := leaves.source_at(node, self._sources):
             return self._leaf(node, source)
-        originals = jvm.items(node.children())
+        originals = _branches(node) if kind == "Union" else jvm.items(node.children())
         children = [self.visit(child, outer) for child in originals]
         if kind in ("View", "SubqueryAlias", "PipeOperator"):
             return children[0]
         if kind == "Project":
             return self._project(node, children[0], self._hoister(children, outer))
         if kind == "Union":
-            return thread_union(node, originals, children)
+            return thread_union(originals, children)
         if kind in ("Aggregate", "Distinct", "Deduplicate"):
             return thread_aggregate(node, children[0], self._hoister(children, outer))
         if kind in _TRANSPARENT:
@@ -65,55 +69,57 @@ class _Walk:
         plans = [_restored(child, original) for child, original in zip(children, originals, strict=True)]
         if kind == "WithCTE":  # its last child is the query, and the others are definitions
             return replace(children[-1], plan=node.withNewChildren(jvm.seq([*plans[:-1], children[-1].plan])))
-        plan = _rewritten(node, self._hoister([], NOTHING).rewrite) if jvm.items(node.subqueries()) else node
+        plan = _rewritten(node, self._hoister([], NOTHING))
         return Threaded.of(plan.withNewChildren(jvm.seq(plans)), {})
 
     def _leaf(self, node: Node, source: Source) -> Threaded:
-        leaf = Leaf(source, None, leaves.source_columns(source), jvm.items(node.output()))
-        values = list(zip(source.columns.values(), leaf.attributes, strict=False))
+        leaf, output, added = Leaf(source, None, leaves.source_columns(source)), Named(node.output()), []
         # A stand-in may show the address too.
-        leaf.columns += [ScanColumn(Form.ADDRESS)] * (len(leaf.attributes) - len(values))
+        leaf.columns += [ScanColumn(Form.ADDRESS)] * (len(output) - len(source.columns))
 
         def scanned(column: ScanColumn, name: str) -> int:
             leaf.columns.append(column)
-            leaf.attributes.append(jvm.attribute(name, leaves.spark_data_type(column.type)))
-            return jvm.key(leaf.attributes[-1])
+            added.append(jvm.attribute(name, leaves.spark_data_type(column.type)))
+            return jvm.key(added[-1])
 
         address = scanned(ScanColumn(Form.ADDRESS), "_rowaddr")
         computed: list[Node] = []
         lineage = {}
-        for column, value in values:
+        for column, key in zip(source.columns.values(), output.order, strict=False):
             derived: dict[Derivation, int] = {}
             for derivation in self._provided.get((source.name, column.name), ()):
                 if derivation.form is not None:
                     name = f"{derivation.form.value}({column.name})"
                     derived[derivation] = scanned(ScanColumn(derivation.form, column), name)
                 elif derivation.build is not None:
-                    computed.append(jvm.alias(derivation.build(value), f"f({column.name})"))
+                    computed.append(jvm.alias(derivation.build(output[key]), f"f({column.name})"))
                     derived[derivation] = jvm.key(computed[-1])
-            lineage[jvm.key(value)] = Lineage(((column, address),), derived)
-        leaf.node = leaves.unbound_leaf(self._spark, leaf.attributes)
+            lineage[key] = Lineage(((column, address),), derived)
+        leaf.node = leaves.unbound_leaf(self._spark, attributes := edited(output.sequence, {}, added))
         self.leaves.append(leaf)
         return Threaded.of(
-            jvm.project([*leaf.attributes, *computed], leaf.node) if computed else leaf.node, lineage
+            jvm.project(edited(attributes, {}, computed), leaf.node) if computed else leaf.node, lineage
         )
 
     def _project(self, node: Node, child: Threaded, hoister: Hoister) -> Threaded:
-        columns, lineage = [], {}
-        for column in jvm.items(node.projectList()):
-            inner = jvm.unaliased(column)
-            if inner.nodeName() == "AttributeReference":
-                if known := child.lineage.get(jvm.key(inner)):
-                    lineage[jvm.key(column)] = known
-            elif _is_null(inner, child):
-                lineage[jvm.key(column)] = Lineage((), padded=True)
+        columns, lineage = Named(node.projectList()), {}
+        for position, key in enumerate(columns.order):
+            if columns.is_passed_on(position, child.output):
+                known = child.lineage.get(key)
+            elif (kind := (inner := jvm.unaliased(columns.at(position))).nodeName()) == "AttributeReference":
+                known = child.lineage.get(jvm.key(inner))
             else:
-                column = hoister.rewrite(column)
-            columns.append(column)
+                known = (
+                    Lineage((), padded=True)
+                    if kind in ("Cast", "Literal") and _is_null(inner, child)
+                    else None
+                )
+            if known:
+                lineage[key] = known
         companions = dict.fromkeys(key for known in lineage.values() for key in known.companions)
-        return Threaded.of(
-            jvm.project([*columns, *(child.output[key] for key in companions)], child.plan), lineage
-        )
+        changes = hoister.changes(columns.sequence, hoister.rewrite)
+        widened = edited(columns.sequence, changes, (child.output[key] for key in companions))
+        return Threaded.of(jvm.project(widened, child.plan), lineage)
 
     def _transparent(self, node: Node, kind: str, children: list[Threaded], hoister: Hoister) -> Threaded:
         padded = _PADDED_SIDES.get(node.joinType().sql(), set()) if kind == "Join" else set()
@@ -126,31 +132,41 @@ class _Walk:
             hoister = hoister.without_columns()  # the sort key must stay a type that can be added to
         elif kind == "Window":
             node = jvm.copy(node, {1: jvm.seq(map(hoister.exact, jvm.items(node.partitionSpec())))})
-        plan = _rewritten(node, hoister.rewrite).withNewChildren(jvm.seq(child.plan for child in children))
+        plan = _rewritten(node, hoister).withNewChildren(jvm.seq(child.plan for child in children))
         return Threaded.of(plan, lineage)
 
-    def _hoister(self, children: list[Threaded], outer: Threaded) -> Hoister:
-        visible = Threaded(
-            None,
-            {key: value for part in (outer, *children) for key, value in part.output.items()},
-            {key: value for part in (outer, *children) for key, value in part.lineage.items()},
-        )
-        return Hoister(visible, self._wanted, self._subquery)
+    def _hoister(self, children: list[Threaded], outer: Visible) -> Hoister:
+        return Hoister(outer.with_children(children), self._wanted, self._subquery)
 
-    def _subquery(self, expression: Node, outer: Threaded) -> Node:
+    def _subquery(self, expression: Node, outer: Visible) -> Node:
         plan = _restored(self.visit(expression.plan(), outer), expression.plan())
         references = jvm.catalyst("expressions.SubExprUtils").getOuterReferences(plan)
         return jvm.copy(expression, {0: plan, 1: references})
 
 
 def _restored(threaded: Threaded, original: Node) -> Node:
+    """Returns the plan without the columns that were added to its output."""
     if threaded.plan.output().size() == original.output().size():
         return threaded.plan
-    return jvm.project(jvm.items(original.output()), threaded.plan)
+    return jvm.project(original.output(), threaded.plan)
 
 
-def _rewritten(node: Node, rewrite: Callable[[Node], Node]) -> Node:
-    pairs = [(old, new) for old in jvm.items(node.expressions()) if (new := rewrite(old)) is not old]
+def _branches(union: Node) -> list[Node]:
+    """Returns the branches of a union, and of the unions in it. Spark nests `a UNION ALL b UNION ALL c`."""
+    branches, pending = [], [union]
+    while pending:
+        if (node := pending.pop()).nodeName() == "Union":
+            pending += reversed(jvm.items(node.children()))
+        else:
+            branches.append(node)
+    return branches
+
+
+def _rewritten(node: Node, hoister: Hoister) -> Node:
+    expressions = node.expressions()
+    pairs = [
+        (expressions.apply(at), new) for at, new in hoister.changes(expressions, hoister.rewrite).items()
+    ]
     return node.transformExpressionsDown(jvm.scala_map(pairs)) if pairs else node
 
 

@@ -1,53 +1,88 @@
 """Finds the source column behind a result column where no address can follow it, so that it keeps its type."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 from lance_late_fetch.catalyst import jvm, leaves
 from lance_late_fetch.catalyst.jvm import Node
+from lance_late_fetch.catalyst.sequences import Named
 from lance_late_fetch.reading.source import Column, Source
+
+_RESULT_LISTS = {"Project": "projectList", "Aggregate": "aggregateExpressions"}
 
 
 class _Computed(Exception):
     """Some of the column's values are not a source column's."""
 
 
-def trace(plan: Node, position: int, sources: Mapping[int, Source]) -> tuple[Column, ...]:
-    """The source columns whose values the plan's column holds unchanged. Empty if it is computed."""
-    definitions: dict[int, Node] = {}
+class Tracer:
+    """One node of a plan. It remembers what it has asked the JVM, because each column takes much the same way."""
 
-    def of_column(node: Node, index: int) -> list[Column]:
-        kind, children = node.nodeName(), jvm.items(node.children())
-        if source := leaves.source_at(node, sources):
-            if index >= len(source.columns):
+    def __init__(
+        self, node: Node, sources: Mapping[int, Source], definitions: dict[int, "Tracer"] | None = None
+    ) -> None:
+        self._node, self._sources, self._kind = node, sources, node.nodeName()
+        self._definitions = {} if definitions is None else definitions
+        self._source = leaves.source_at(node, sources)
+
+    def trace(self, position: int) -> tuple[Column, ...]:
+        """Returns the source columns whose values an output column holds unchanged. Empty if it is computed."""
+        try:
+            return tuple(self._of_column(position))
+        except _Computed:
+            return ()
+
+    @cached_property
+    def _children(self) -> list["Tracer"]:
+        return [Tracer(child, self._sources, self._definitions) for child in jvm.items(self._node.children())]
+
+    @cached_property
+    def _output(self) -> Named:
+        return Named(self._node.output())
+
+    @cached_property
+    def _results(self) -> Named:
+        return (
+            Named(getattr(self._node, _RESULT_LISTS[self._kind])())
+            if self._kind in _RESULT_LISTS
+            else self._output
+        )
+
+    def _of_column(self, index: int) -> list[Column]:
+        node, kind = self._node, self._kind
+        if self._source:
+            if index >= len(self._source.columns):
                 raise _Computed
-            return [list(source.columns.values())[index]]
+            return [list(self._source.columns.values())[index]]
         if kind == "WithCTE":
-            definitions.update({definition.id(): definition for definition in children[:-1]})
-            return of_column(children[-1], index)
-        if kind == "CTERelationRef" and node.cteId() in definitions:
-            return of_column(definitions[node.cteId()], index)
+            self._definitions.update(
+                {definition._node.id(): definition for definition in self._children[:-1]}
+            )
+            return self._children[-1]._of_column(index)
+        if kind == "CTERelationRef" and node.cteId() in self._definitions:
+            return self._definitions[node.cteId()]._of_column(index)
         if kind in ("Union", "Intersect", "Except"):
             return [
-                c for child in children[: None if kind == "Union" else 1] for c in of_column(child, index)
+                c
+                for child in self._children[: None if kind == "Union" else 1]
+                for c in child._of_column(index)
             ]
         if kind == "Expand":
-            return [c for row in jvm.items(node.projections()) for c in of_value(row.apply(index), children)]
-        lists = {"Project": "projectList", "Aggregate": "aggregateExpressions"}
-        return of_value(getattr(node, lists.get(kind, "output"))().apply(index), children)
+            return [c for row in jvm.items(node.projections()) for c in self._of_value(row.apply(index))]
+        for child in self._children:
+            if self._results.is_passed_on(index, child._output):
+                return child._of_column(child._output.positions[self._results.order[index]])
+        return self._of_value(self._results.at(index))
 
-    def of_value(expression: Node, children: list[Node]) -> list[Column]:
+    def _of_value(self, expression: Node) -> list[Column]:
         expression = jvm.unaliased(expression)
-        if expression.nodeName() == "Literal" and expression.value() is None:
+        kind = expression.nodeName()
+        if kind == "Literal" and expression.value() is None:
             return []
-        if expression.nodeName() == "Coalesce":  # as in FULL JOIN ... USING
-            return [c for option in jvm.items(expression.children()) for c in of_value(option, children)]
-        for child in children if expression.nodeName() == "AttributeReference" else ():
-            keys = list(map(jvm.key, jvm.items(child.output())))
-            if jvm.key(expression) in keys:
-                return of_column(child, keys.index(jvm.key(expression)))
+        if kind == "Coalesce":  # as in FULL JOIN ... USING
+            return [c for option in jvm.items(expression.children()) for c in self._of_value(option)]
+        key = jvm.key(expression) if kind == "AttributeReference" else None
+        for child in self._children:
+            if key is not None and key in child._output:
+                return child._of_column(child._output.positions[key])
         raise _Computed
-
-    try:
-        return tuple(of_column(plan, position))
-    except _Computed:
-        return ()

@@ -1,23 +1,26 @@
-"""Threads a UNION ALL. Its branches may read different tables, so each table gets an address of its own."""
+"""Carries addresses through a UNION ALL. Each table that its branches read gets an address column of its own.
+
+Before:  SELECT html FROM a UNION ALL SELECT html FROM b
+After:   SELECT html, _rowaddr, NULL FROM a UNION ALL SELECT html, NULL, _rowaddr FROM b
+"""
 
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
 from lance_late_fetch.catalyst.lineage import Lineage, Threaded
+from lance_late_fetch.catalyst.sequences import Named, edited
 from lance_late_fetch.reading.source import Column
 
 #: An added column: for each branch, the key of the attribute that fills it, or None for null.
 Slot = tuple[int | None, ...]
 
 
-def thread_union(node: Node, originals: list[Node], branches: list[Threaded]) -> Threaded:
-    outputs = [jvm.items(original.output()) for original in originals]
-    width = len(outputs[0])
+def thread_union(originals: list[Node], branches: list[Threaded]) -> Threaded:
+    outputs = [Named(original.output()) for original in originals]
+    width = len(outputs[0].order)
     slots: dict[Slot, int] = {}
     merged: dict[int, Lineage] = {}
     for position in range(width):
-        known = [
-            b.lineage.get(jvm.key(output[position])) for b, output in zip(branches, outputs, strict=True)
-        ]
+        known = [b.lineage.get(output.order[position]) for b, output in zip(branches, outputs, strict=True)]
         lineages = [lineage for lineage in known if lineage is not None]
         if len(lineages) == len(branches):
             merged[position] = _merge(lineages, slots)
@@ -30,17 +33,17 @@ def thread_union(node: Node, originals: list[Node], branches: list[Threaded]) ->
         )
 
     plans = [
-        jvm.project([*outputs[side], *(filler(slot, side) for slot in slots)], branch.plan)
+        jvm.project(edited(outputs[side].sequence, {}, (filler(slot, side) for slot in slots)), branch.plan)
         for side, branch in enumerate(branches)
     ]
-    plan = node.withNewChildren(jvm.seq(plans))
-    keys = [jvm.key(attribute) for attribute in jvm.items(plan.output())]
+    plan = jvm.new("plans.logical.Union", jvm.seq(plans))
+    keys = Named(plan.output()).order
     lineage = {keys[at]: known.renamed(lambda slot: keys[width + slot]) for at, known in merged.items()}
     return Threaded.of(plan, lineage)
 
 
 def _merge(lineages: list[Lineage], slots: dict[Slot, int]) -> Lineage:
-    """One column's lineage, with numbers of slots in place of keys."""
+    """Returns one column's lineage, with numbers of slots in place of keys."""
 
     def number(slot: Slot) -> int:
         return slots.setdefault(slot, len(slots))

@@ -18,12 +18,19 @@ _SQL_STATE = re.compile(r"SQLSTATE: (\w\w)")
 #: The classes of SQLSTATE that blame the query or the data: syntax, values, cardinality, raise_error.
 _FAULT_OF_THE_JOB = {"0A", "21", "22", "42", "P0"}
 _LONGEST_MESSAGE = 1500
+_TOO_DEEP = (
+    "The query is nested too deeply to plan. Split it into steps, use IN in place of a long chain of OR, or raise "
+    "the JVM's stack with spark.driver.extraJavaOptions=-Xss16m."
+)
 
 
 @contextmanager
 def diagnosed() -> Iterator[None]:
+    """Turns an exception from Spark into one of the engine's, with a short message."""
     try:
         yield
+    except RecursionError:
+        raise JobError(_TOO_DEEP) from None
     except (PySparkException, Py4JJavaError) as error:
         raise _diagnose(error) from error
     except Py4JError as error:
@@ -39,6 +46,8 @@ def _diagnose(error: PySparkException | Py4JJavaError) -> LateFetchError:
     text = str(error)
     if own := _OWN_ERROR.search(text):
         return (TransientError if getattr(errors, own[1]).retryable else JobError)(own[2].strip())
+    if "java.lang.StackOverflowError" in text:
+        return JobError(_TOO_DEEP)
     if missing := _MISSING_MODULE.search(text):
         return JobError(
             f"The Python of Spark's workers has no module {missing[1]!r}. Run `pip install {REQUIREMENTS}` on "

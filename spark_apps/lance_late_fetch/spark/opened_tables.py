@@ -85,7 +85,10 @@ class OpenedTables:
             pin, table = query.pins[source.name], source.table
             if pin.since == table.pin.since:
                 continue
-            if inputs.was_read_outside_the_plan(source.name) or statement.uses_cache(frame):
+            is_cached = any(
+                inputs.stand_ins.get(rdd_id) is source for rdd_id in statement.cached_rdd_ids(frame)
+            )
+            if inputs.was_read_outside_the_plan(source.name) or is_cached:
                 raise JobError(
                     f"The target already has some rows of {source.name}, and an action, a cache or fetch has used "
                     f"them. Read it with since={pin.since}, or leave those steps out."

@@ -11,7 +11,7 @@ from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import ArrayType, DataType, MapType, StructType, TimestampType
 
 from lance_late_fetch.arrow.types import fits, plain_type, spark_type
-from lance_late_fetch.catalyst import physical, statement
+from lance_late_fetch.catalyst import jvm, physical, statement
 from lance_late_fetch.catalyst.bind import Need
 from lance_late_fetch.catalyst.physical import Physical
 from lance_late_fetch.catalyst.rewrite import ResultColumn, Rewritten, rewrite
@@ -51,6 +51,7 @@ class Plan:
     reads: list[tuple[str, Selection]]
 
 
+@jvm.deep_recursion()
 def plan_frame(
     frame: DataFrame,
     stand_ins: Mapping[int, Source],
@@ -75,7 +76,8 @@ def plan_frame(
             widths[address] = widths.get(address, 0.0) + origin.width
             labels[address, origin.name] = origin.label
         outputs.append(Output(_result_field(column, spark_field.dataType), column.carried, tuple(lookups)))
-    facts = physical.inspect(rewritten.light)
+    heavy = {key: column for need in rewritten.needs for column, key in _heavy_values(need)}
+    facts = physical.inspect(rewritten.light, list(heavy))
     warnings = [
         f"{part} can give another result when the run is retried or cleared."
         for part in statement.unrepeatable_parts(frame)
@@ -85,7 +87,14 @@ def plan_frame(
         text for need in rewritten.needs for text in _unused_indexes(need, trust_indexes)
     )
     explanation = _explain(rewritten, facts, warnings)
-    _require_late(require_late, sources, explanation)
+    if require_late:
+        doubts = {
+            heavy[key].label: f"its values enter {kind}, a step that this release does not know"
+            for key, kind in facts.unknown.items()
+        }
+        for source in filter(None, map(stand_ins.get, statement.cached_rdd_ids(frame))):
+            doubts |= {column.label: "it is read through a cache" for column in source.columns.values()}
+        _require_late(require_late, sources, explanation, doubts)
     return Plan(
         rewritten.light,
         tuple(outputs),
@@ -96,7 +105,7 @@ def plan_frame(
         holds_heavy_values=any(_heavy_values(need) for need in rewritten.needs),
         most_rows=math.inf
         if facts.has_other_inputs
-        else math.prod(max(need.source.rows, 1) for need in rewritten.needs),
+        else math.prod(float(max(need.source.rows, 1)) for need in rewritten.needs),
         explanation=explanation,
         scanned=scanned,
         schema=pa.schema(
@@ -151,7 +160,7 @@ def _unused_indexes(need: Need, trusted: Sequence[str]) -> list[str]:
 
 
 def _result_field(column: ResultColumn, data_type: DataType) -> pa.Field:
-    """A column that is passed through keeps its source's field. A computed one may always be null."""
+    """Returns a result column's field. One that is passed through keeps its source's, and any other is nullable."""
     computed = _arrow_type(data_type)
     if computed is None:
         raise JobError(f"Lance has no type for column {column.name!r} ({data_type.simpleString()}). CAST it.")
@@ -171,7 +180,7 @@ def _result_field(column: ResultColumn, data_type: DataType) -> pa.Field:
 
 
 def _arrow_type(data_type: DataType) -> pa.DataType | None:
-    """With every part nullable. None for a type that only Spark has, such as VARIANT."""
+    """Returns the Arrow type with every part nullable, or None for a type that only Spark has, such as VARIANT."""
     if isinstance(data_type, ArrayType):
         item = _arrow_type(data_type.elementType)
         return None if item is None else pa.list_(pa.field("element", item))
@@ -190,7 +199,7 @@ def _arrow_type(data_type: DataType) -> pa.DataType | None:
 
 
 def _is_narrower(kind: pa.DataType, other: pa.DataType) -> bool:
-    """Unlike `fits`, holds for every value."""
+    """Whether `other` can hold every value of `kind`, without a check of the values."""
     is_restricted = plain_type(other) != other or "fixed_size" in str(other) or "halffloat" in str(other)
     return not is_restricted and fits(kind, other, by_value=False)
 
@@ -231,7 +240,9 @@ def _describe(wanted: ScanColumn) -> str:
     return wanted.column.name if wanted.form is Form.VALUE else f"{wanted.form.value}({wanted.column.name})"
 
 
-def _require_late(names: Sequence[str], sources: Mapping[str, Source], explanation: Explanation) -> None:
+def _require_late(
+    names: Sequence[str], sources: Mapping[str, Source], explanation: Explanation, doubts: Mapping[str, str]
+) -> None:
     for name in names:
         named = [column for source in sources.values() for column in source.named(name)]
         if not named:
@@ -240,3 +251,7 @@ def _require_late(names: Sequence[str], sources: Mapping[str, Source], explanati
         for column in named:
             if column.label in explanation.shuffled_columns:
                 raise JobError(f"{column.label} must be late, but it {explanation.not_late[column.label]}")
+            if column.label in doubts:
+                raise JobError(
+                    f"{column.label} must be late, but that cannot be shown: {doubts[column.label]}."
+                )

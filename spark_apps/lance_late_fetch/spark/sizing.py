@@ -18,7 +18,7 @@ def cores(spark: SparkSession) -> int:
 
 
 def task_count(size: float, cores: int, at_least: int = 1) -> int:
-    """Uses every core unless the work is tiny, in whole waves so that none idles at the end."""
+    """Returns enough tasks to use every core unless the work is tiny, in whole waves so that none idles at the end."""
     needed = max(at_least, math.ceil(size / _LARGEST_TASK_BYTES))
     if needed > cores:
         return math.ceil(needed / cores) * cores
@@ -30,9 +30,10 @@ def is_tiny(size: float) -> bool:
 
 
 def largest_row(spark: SparkSession) -> int:
-    """What fits the heap when each task of an executor holds such a row, with the copies that Spark makes."""
-    conf = spark.sparkContext.getConf()
+    """Returns the size of a row that fits the heap if each task of an executor holds one, with Spark's copies."""
     is_local = str(spark.sparkContext.master).startswith("local")
-    heap = launch.as_bytes(conf.get("spark.driver.memory" if is_local else "spark.executor.memory") or "1g")
-    slots = cores(spark) if is_local else int(conf.get("spark.executor.cores") or 1)
+    heap = launch.as_bytes(
+        spark.conf.get("spark.driver.memory" if is_local else "spark.executor.memory", None) or "1g"
+    )
+    slots = cores(spark) if is_local else int(spark.conf.get("spark.executor.cores", None) or 1)
     return min(max(heap // slots // _COPIES_OF_A_ROW, _SMALLEST_ROW_LIMIT), _LARGEST_ROW_LIMIT)
