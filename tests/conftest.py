@@ -39,6 +39,28 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="Run only the tests that need no JVM, server or browser."
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("--quick") and collection_path.name in ("spark", "system")) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_quick(item):
+        is_on_s3 = "s3_endpoint" in item.fixturenames or (
+            hasattr(item, "callspec") and item.callspec.params.get("store") == "s3"
+        )
+        return not is_on_s3 and "spark" not in item.fixturenames
+
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
+
+
 @pytest.fixture(scope="session")
 def spark(tmp_path_factory, spark_defaults):
     from pyspark import SparkConf

@@ -105,3 +105,9 @@ def mark_one(batch):
 
 def mark_two(batch):
     return batch.append_column("mark", pa.repeat("two", batch.num_rows))
+
+
+def leaves_things_behind(t):
+    t.createOrReplaceTempView("mine")
+    t.sparkSession.conf.set("spark.sql.session.timeZone", "Asia/Tokyo")
+    return t.cache()

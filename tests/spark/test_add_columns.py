@@ -165,3 +165,4 @@ def test_bad_backfill_writes_no_value(engine, table, options, message):
     with pytest.raises(JobError, match=message):
         backfill(engine, table, "a", **options)
     assert set(signs(table).values()) == {None}
+    assert lance.dataset(table.uri).version == table.version

@@ -5,15 +5,17 @@ from collections import Counter
 import lance
 import pyarrow as pa
 
+from lance_late_fetch import runner
 from lance_late_fetch.commit.order import leaving_no_trace_if_refused, take_place
 from lance_late_fetch.spec.attempt import Attempt
 from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.modes import Overwrite, ReplacePartition
 from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.secrets import Credentials
-from tests.support.without_spark import StagedRun
+from tests.support.without_spark import LocalLauncher, StagedRun
 
 ROWS = 6
+DAY_A = {"ds": "a"}
 
 
 def data(writer, rows=ROWS, **columns):
@@ -70,3 +72,9 @@ def head(store, version=None):
 def writers(store, version=None):
     """(ds, writer) → rows, after reading every column."""
     return dict(Counter((row["ds"], row["writer"]) for row in head(store, version).to_table().to_pylist()))
+
+
+def copy(pin, out, launcher=None, partition=DAY_A, **attempt):
+    """A whole run of `SELECT *`, through the runner."""
+    job = Job(Query({"t": pin}, "SELECT * FROM t"), target(out, partition), Attempt(**attempt))
+    return runner.run(job, Credentials(), launcher or LocalLauncher())

@@ -3,18 +3,23 @@
 import contextlib
 import json
 import os
+import re
+import shlex
 import socket
 import sqlite3
 import subprocess
 import sys
-import sysconfig
 import time
 import urllib.request
 import venv
+from importlib.metadata import distribution
 from pathlib import Path
 
 import psutil
 import pyspark
+from packaging.requirements import Requirement
+
+from tests.support.manual import ROOT
 
 SPARK_HOME = Path(pyspark.__file__).parent
 #: The tests' JVMs live for seconds, so the optimising compiler would only take a core from them.
@@ -73,30 +78,31 @@ def running(command, log, env):
             kill_tree(process.pid)
 
 
-def bare_python(folder, packages=()):
-    """An interpreter that has only these of the installed packages."""
+def bare_python(folder, requirements=()):
+    """An interpreter that has only these distributions and what they require, as pip would install them."""
     venv.create(folder, symlinks=True)
-    site = next(folder.glob("lib/python*/site-packages"))
-    for pattern in packages:
-        for path in Path(sysconfig.get_path("purelib")).glob(pattern):
-            (site / path.name).symlink_to(path)
+    site, pending, seen = (
+        next(folder.glob("lib/python*/site-packages")),
+        list(map(Requirement, requirements)),
+        set(),
+    )
+    while pending:
+        installed = distribution((wanted := pending.pop()).name)
+        assert installed.version in wanted.specifier
+        if installed.name not in seen:
+            seen.add(installed.name)
+            pending += [
+                r for r in map(Requirement, installed.requires or ()) if not r.marker or r.marker.evaluate()
+            ]
+            for top in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
+                (site / top).symlink_to(installed.locate_file(top))
     return str(folder / "bin" / "python")
 
 
-#: pylance and pyarrow, with what they require.
-WORKER_PACKAGES = (
-    *(
-        "lance",
-        "pylance*",
-        "lance_namespace*",
-        "pyarrow*",
-        "numpy*",
-        "pydantic",
-        "pydantic-*",
-        "pydantic_core*",
-    ),
-    *("annotated_types*", "typing_extensions*", "typing_inspection*", "urllib3*", "dateutil", "six.py"),
-)
+def manuals_worker_requirements():
+    return shlex.split(
+        re.search(r"Standalone \| `pip install (.*?)`", (ROOT / "docs/deployment.md").read_text())[1]
+    )
 
 
 class Cluster:
@@ -104,7 +110,7 @@ class Cluster:
         self.folder, self.port, self.ui_port = folder, free_port(), free_port()
         self.app_ui_port = free_port()
         self.url = f"spark://127.0.0.1:{self.port}"
-        self.python = bare_python(folder / "python", WORKER_PACKAGES)
+        self.python = bare_python(folder / "python", manuals_worker_requirements())
 
     @contextlib.contextmanager
     def started(self):

@@ -1,5 +1,6 @@
 """The Spark operator, with a real spark-submit. A script in its place plays the clusters that cannot run here."""
 
+import base64
 import os
 import sys
 import threading
@@ -11,18 +12,24 @@ import pytest
 from airflow.providers.apache.spark.hooks.spark_submit import SparkSubmitHook
 from airflow.sdk import DAG, Asset
 from airflow.sdk.exceptions import AirflowFailException
+from airflow.serialization.serialized_objects import DagSerialization
 from structlog.testing import capture_logs
 
 from airflow_lance.assets import lance_asset
 from airflow_lance.operators import (
+    Exactly,
     LanceAddColumnsOperator,
     LanceLateFetchSparkOperator,
     LanceSnapshotOperator,
 )
 from lance_late_fetch import driver_protocol
 from lance_late_fetch.errors import TransientError
+from lance_late_fetch.spec.modes import parse_mode
+from lance_late_fetch.table.pins import pin_version
+from lance_late_fetch.table.store import Store
 from tests.support import s3
 from tests.support.engine import crawl
+from tests.support.runs import copy
 from tests.support.services import bare_python, command_lines, wait_for
 from tests.support.tasks import StateStore, connect, context, lake_connection, late_fetch, pin
 
@@ -97,7 +104,7 @@ def test_error_that_a_retry_cannot_mend(job, tmp_path, options, message):
 def test_python_without_pylance(job, tmp_path, setting, message):
     conf = {
         "spark.pyspark.driver.python": sys.executable,
-        setting: bare_python(tmp_path / "bare", ["pyarrow*", "numpy*"]),
+        setting: bare_python(tmp_path / "bare", ["pyarrow", "numpy"]),
     }
     with pytest.raises(AirflowFailException, match=message):
         job(conf=conf).execute(context())
@@ -172,6 +179,7 @@ def test_kill_stops_the_python_driver(job, tmp_path):
 
 
 #: Runs the job as YARN's cluster mode would: with neither our environment nor a way to print to us.
+#: A driver that succeeds is started again, as when its node is lost just after the commit.
 YARN = """
 arguments = sys.argv[1:]
 arguments[arguments.index('--master') + 1] = 'local[1]'
@@ -179,7 +187,9 @@ arguments[arguments.index('--deploy-mode') + 1] = 'client'
 assert not any('dummy' in word for word in arguments) and {variable!r} not in os.environ
 print('Submitted application_1_1')
 real = os.path.join(os.path.dirname(sys.executable), 'spark-submit')
-sys.exit(subprocess.run([real, *arguments], capture_output=True).returncode)
+os.system('cp %s "$WHAT_THE_CLUSTER_SHOWS"' % arguments[arguments.index('--properties-file') + 1])
+code = subprocess.run([real, *arguments], capture_output=True).returncode
+sys.exit(code or subprocess.run([real, *arguments], capture_output=True).returncode)
 """.format(variable=driver_protocol.SECRETS_VARIABLE)  # noqa: UP032
 
 
@@ -187,6 +197,7 @@ def test_cluster_deploy_mode_reports_through_the_target(
     job, spark_submit, monkeypatch, s3_endpoint, tmp_path
 ):
     spark_submit(YARN)
+    monkeypatch.setenv("WHAT_THE_CLUSTER_SHOWS", str(tmp_path / "properties"))
     reports = []
     monkeypatch.setattr("airflow_lance.operators.spark_job.keep", lambda report, _: reports.append(report))
     target, options = f"{s3.new_bucket(s3_endpoint)}/out", s3.storage_options(s3_endpoint)
@@ -201,7 +212,14 @@ def test_cluster_deploy_mode_reports_through_the_target(
     }
     with pytest.raises(AirflowFailException, match="`nope` cannot be resolved"):
         late_fetch(pin(tmp_path / "t"), target, sql="SELECT nope FROM t", **settings).execute(context())
-    assert late_fetch(pin(tmp_path / "t"), target, **settings).execute(context())["rows"] == 10
+    settings |= {"incremental": True, "replace_partition": None}
+    assert (
+        late_fetch(pin(tmp_path / "t", since="target"), target, **settings).execute(context())["rows"] == 10
+    )
+    shown = (
+        (tmp_path / "properties").read_text().split()[-1]
+    )  # on Kubernetes, this is in the driver's ConfigMap
+    assert b"dummy" not in shown.encode() + base64.urlsafe_b64decode(shown)
     assert lance.dataset(target, storage_options=options).count_rows() == 10
     assert ("nope" in reports[0].error, reports[1].measurements.written_rows) == (True, 10)
     events = "".join(path.read_text() for path in Path(tmp_path).glob("eventlog*/events*"))
@@ -284,3 +302,37 @@ def test_sparks_output_is_shown_on_request_or_failure(job, spark_submit, verbose
     lines = [record["event"] for record in records]
     assert lines.count("WARN noise") == 1
     assert ("::endgroup::" in lines) != verbose
+
+
+def test_worker_with_another_pylance_is_refused(job, tmp_path):
+    python = bare_python(tmp_path / "old", ["pyarrow", "numpy"])
+    (next(tmp_path.glob("old/lib/*/site-packages")) / "lance.py").write_text('__version__ = "10.0.0"')
+    with pytest.raises(AirflowFailException, match="a Spark worker .* has pylance 10.0.0"):
+        job(conf={"spark.pyspark.driver.python": sys.executable, "spark.pyspark.python": python}).execute(
+            context()
+        )
+
+
+def test_retry_yields_to_a_later_run_and_a_clear_does_not(job, spark_submit, tmp_path):
+    spark_submit("sys.exit(1)")
+    task = job(retries=2)
+    with pytest.raises(TransientError):
+        task.execute(context())
+    copy(
+        pin_version(Store.at(crawl(tmp_path / "t", "a", mode="overwrite").uri)),
+        Store.at(str(tmp_path / "out")),
+    )
+    with pytest.raises(AirflowFailException, match="Superseded"):
+        task.execute(context(try_number=2))
+    with pytest.raises(TransientError, match="ended with code 1"):  # it gets as far as Spark
+        task.execute(context(try_number=3, max_tries=4))
+
+
+def test_empty_partition_value_survives_templating_and_serialisation():
+    with DAG("d") as dag:
+        task = late_fetch(
+            "{{ pinned }}", "out", replace_partition={"lang": Exactly(""), "site": Exactly(None)}
+        )
+    DagSerialization.to_dict(dag)
+    task.render_template_fields({"pinned": {}})
+    assert parse_mode(task.replace_partition).partition == {"lang": "", "site": None}

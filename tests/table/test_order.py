@@ -14,13 +14,12 @@ from lance_late_fetch import runner
 from lance_late_fetch.changes.changed_rows import Selection
 from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import JobError, RowsChanged, Superseded, TransientError
-from lance_late_fetch.spec.attempt import Attempt
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.table.pins import pin_version
 from lance_late_fetch.table.store import Store
-from tests.support.runs import ROWS, data, head, publish, published, staged, target, writers
+from tests.support.runs import ROWS, copy, data, head, publish, published, staged, target, writers
 from tests.support.series import Series, clean
 from tests.support.without_spark import LocalLauncher
 
@@ -49,11 +48,6 @@ def source(tmp_path):
 class Fails:
     def launch(self, job, credentials):
         raise TransientError("the cluster is down")
-
-
-def copy(pin, out, launcher=None, partition=A, **attempt):
-    job = Job(Query({"t": pin}, "SELECT * FROM t"), target(out, partition), Attempt(**attempt))
-    return runner.run(job, Credentials(), launcher or LocalLauncher())
 
 
 def test_retry_keeps_the_place_of_its_first_try_and_a_clear_moves_to_the_front(source, out):

@@ -17,8 +17,8 @@ from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.table.pins import open_pinned
 from lance_late_fetch.table.store import Store
 from tests.support.fixtures import FIXTURES, unpacked
+from tests.support.runs import copy
 from tests.support.series import Series
-from tests.table.test_order import copy
 
 QUERY = {"sql": "SELECT * FROM t WHERE id >= :low", "parameters": {"low": 0}}
 
