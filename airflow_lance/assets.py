@@ -82,7 +82,7 @@ def announced_pins(context: Context, uri: str) -> list[Pin]:
 
 
 def _asset(prefix: str, uri: str, *watchers: AssetWatcher) -> Asset:
-    """Uses a URI scheme of its own, because a task fails if its asset has the name or URI of another one."""
+    """Returns an asset with a URI scheme of our own. A task fails if its asset has another one's name or URI."""
     cleaned = clean_uri(uri)
     name = f"{prefix}+{quote(cleaned if '://' in cleaned else f'file://{cleaned}', safe=':/+=')}"
     return Asset(name, name, group="lance", watchers=list(watchers))

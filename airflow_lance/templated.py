@@ -18,7 +18,7 @@ _DATE_VARIABLES = ("'ds", "'ts", "'logical_date'", "'data_interval_")
 
 
 def is_unset(value: object) -> bool:
-    """An optional run parameter renders as "None" or as nothing."""
+    """Whether a value is missing. An optional run parameter renders as "None" or as nothing."""
     return value is None or (isinstance(value, str) and value.strip() in ("", "None"))
 
 
@@ -30,7 +30,7 @@ def flag(value: object, name: str) -> bool:
 
 
 def moment(value: object, name: str) -> datetime:
-    """A time without a zone is UTC, as elsewhere in Airflow."""
+    """Reads a time. One without a zone is UTC, as elsewhere in Airflow."""
     try:
         parsed = datetime.fromisoformat(value.isoformat() if isinstance(value, date) else str(value).strip())
     except ValueError:

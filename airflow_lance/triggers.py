@@ -47,7 +47,7 @@ class _PollingTrigger(BaseTrigger):
         return f"{type(self).__module__}.{type(self).__qualname__}", arguments
 
     async def _look(self, seen: Pin | None, wanted: dict[str, Any] | None = None) -> tuple[Pin | None, bool]:
-        """An outage of the store only prolongs the wait."""
+        """Looks at the table once. An outage of the store only prolongs the wait."""
         try:
             return await sync_to_async(look, thread_sensitive=False)(
                 self.uri, self.lance_conn_id, seen, wanted
@@ -74,9 +74,8 @@ class LanceChangeTrigger(_PollingTrigger, BaseEventTrigger):
         while True:
             try:
                 latest, is_changed = await self._look(seen)
-            except (
-                JobError
-            ) as error:  # a watcher has no task to fail, and someone may yet mend the connection
+            except JobError as error:
+                # A watcher has no task to fail, and someone may yet mend the connection.
                 self.log.error("%s", error)
                 latest, is_changed = seen, False
             if latest and is_changed:

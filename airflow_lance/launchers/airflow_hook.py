@@ -12,7 +12,7 @@ from lance_late_fetch.errors import JobError
 
 
 def require_spark_connection(conn_id: str) -> None:
-    """Without this, SparkSubmitHook would submit to YARN."""
+    """Refuses a missing connection, for which SparkSubmitHook would submit to YARN."""
     example = '{"conn_type": "spark", "host": "local[*]"}'
     try:
         connection = SparkSubmitHook.get_connection(conn_id)
@@ -74,11 +74,11 @@ class LateFetchSubmitHook(SparkSubmitHook):
 
     @property
     def _holds_output_back(self) -> bool:
-        """In cluster mode, that output is all there is: the job's id and its state."""
+        """Whether to hide Spark's own output. In cluster mode it is the only sign of the job's state."""
         return not self._verbose and not self.driver_is_remote
 
     def log_held_back_output(self) -> None:
-        """Folded, as Airflow's UI shows it."""
+        """Logs the end of Spark's own output, as a group that Airflow's UI folds."""
         if self._holds_output_back and self._submission.output:
             for line in ("::group::The end of Spark's own output", *self._submission.output, "::endgroup::"):
                 self.log.info("%s", line)

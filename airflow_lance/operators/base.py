@@ -18,7 +18,7 @@ class LanceOperator(BaseOperator):
     def declare_tables(
         self, arguments: Mapping[str, Any], reads: Iterable[object], writes: Iterable[object] = ()
     ) -> None:
-        """As inlets and outlets, unless the DAG's author has listed those."""
+        """Declares the tables as inlets and outlets, unless the DAG's author has listed those."""
         if arguments.get("inlets") is None:
             self.add_inlets(known_assets(reads))
         if arguments.get("outlets") is None:

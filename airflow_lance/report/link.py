@@ -28,7 +28,7 @@ class RunReportLink(BaseOperatorLink):
 
 
 def keep(report: Report, task_instance: Any) -> None:
-    """In Airflow's database, past any XCom backend, since the API server reads nothing else."""
+    """Stores a report in Airflow's database. It bypasses any XCom backend, which the API server cannot read."""
     measured = report.measurements
     masked = replace(
         report,

@@ -79,9 +79,8 @@ def maintain(
     require_atomic_commits(store)
     _warn_of_auto_cleanup(store, head.config(), keep_versions_for)
     with store.access("maintain"):
-        undecided_since = _settle_receipts(
-            store
-        )  # first, because the other steps erase the traces of commits
+        # This comes first, because the other steps erase the traces of commits.
+        undecided_since = _settle_receipts(store)
         holds = drop_expired_holds(store.head(), store)
         removed, added = (
             (0, 0) if compaction is None else _step(store, "compact", lambda: _compact(store, compaction))
@@ -105,7 +104,7 @@ def _step(store: Store, verb: str, change: Callable[[], T]) -> T:
 
 
 def _warn_of_auto_cleanup(store: Store, config: Mapping[str, str], keep_for: timedelta | None) -> None:
-    """With these settings, any commit may remove old versions, and nothing records what they did."""
+    """Warns if Lance's auto-cleanup keeps too little. It runs at any commit, and records nothing."""
     settings = {
         key.removeprefix(_AUTO_CLEANUP): value
         for key, value in config.items()

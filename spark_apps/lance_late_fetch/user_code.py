@@ -30,7 +30,7 @@ def load(name: str) -> Any:
 
 
 def failure(what: str, error: Exception) -> LateFetchError:
-    """With the user's part of the traceback. Only a fault of the machine or the network is worth a retry."""
+    """Returns an error with the user's part of the traceback. Only a fault of the machine is worth a retry."""
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not _ENGINE.search(frame.filename)
     ]

@@ -68,7 +68,7 @@ def _nulls(array: pa.Array) -> pa.Array | None:
 
 
 def _from_bfloat16(storage: pa.Array) -> pa.Array:
-    """A bfloat16 is the upper half of a float32."""
+    """Converts bfloat16 values, each of which is the upper half of a float32."""
     halves = storage.view(pa.uint16()).cast(pa.uint32())
     return pc.shift_left(halves, pa.scalar(16, pa.uint32())).view(pa.float32())
 
@@ -106,7 +106,7 @@ def _conform_items(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def _as_fixed_size(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Arrow's own cast crashes the process on lists that are all null."""
+    """Casts to a fixed-size list. Arrow's own cast crashes the process on lists that are all null."""
     size = kind.list_size
     if pc.any(pc.not_equal(pc.list_value_length(array), size)).as_py():
         raise pa.ArrowInvalid(f"a list does not have {size} items")

@@ -108,7 +108,7 @@ def _picked(expression: Node, child: Threaded, hoister: Hoister) -> tuple[Node, 
 
 
 def _is_normalised(key: Lineage) -> bool:
-    """The result then has Spark's form of the key, which may be that of no source row."""
+    """Whether Spark changes this key when it groups. The result may then equal no source row's value."""
     return any(column.by_address and is_normalised_as_key(column.field) for column in key.columns)
 
 

@@ -32,7 +32,7 @@ _FIRST_YEAR, _LAST_YEAR = 1700, 2200
 
 
 def lance_filter(predicate: Node, fields: Mapping[int, pa.Field]) -> str | None:
-    """`fields` has the Lance field of each attribute that is a plain source column."""
+    """Returns the filter, or None. `fields` has the Lance field of each attribute that is a plain source column."""
     kind = predicate.nodeName()
     if kind in ("And", "Or"):
         parts = operands(predicate, kind)

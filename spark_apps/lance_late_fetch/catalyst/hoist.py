@@ -64,7 +64,7 @@ class Hoister:
         self._visible, self._wanted, self._subquery = visible, wanted, subquery
 
     def rewrite(self, expression: Node) -> Node:
-        """Returns the very same object if there is nothing to change."""
+        """Rewrites an expression. It returns the very same object if there is nothing to change."""
         kind = expression.nodeName()
         if kind in ("AttributeReference", "Literal", _OUTER):
             return expression
@@ -137,7 +137,7 @@ class Hoister:
         return None
 
     def _between(self, between: Node) -> Node:
-        """Its two comparisons share the value through a reference, which hides the column."""
+        """Rewrites a BETWEEN. Its two comparisons share the value through a reference, which hides the column."""
         shared = between.replacement()
         if shared.nodeName() != "With" or not shared.deterministic():
             return self.rewrite(shared)
@@ -149,7 +149,7 @@ class Hoister:
         return between if rewritten is spelled_out else rewritten
 
     def _count(self, aggregate: Node, children: list[Node]) -> Node | None:
-        """`count(html)` needs only to know where it is null."""
+        """Rewrites `count(html)`, which needs only to know where the column is null."""
         function, *filters = children
         arguments = jvm.items(function.children())
         if function.nodeName() != "Count" or len(arguments) != 1 or not self._lineage(arguments[0]):

@@ -117,7 +117,7 @@ def with_children(node: Node, old: list[Node], new: list[Node]) -> Node:
 
 
 def scala_map(pairs: Iterable[tuple[Node, Node]]) -> Node:
-    """Scala's maps are partial functions, so one can serve as a rule for `transform`."""
+    """Returns a rule for `transform` that swaps these nodes. A Scala map can serve as one."""
     mapping = java_class("java.util.HashMap")()
     for key, value in pairs:
         mapping.put(key, value)

@@ -40,7 +40,7 @@ def in_job_group(spark: SparkSession, job_group: str) -> Iterator[None]:
 
 
 def stages(spark: SparkSession, job_group: str) -> list[Stage]:
-    """The stages of a job group in which a task has finished."""
+    """Returns the stages of a job group in which a task has finished."""
     context = spark.sparkContext._jsc.sc()
     context.listenerBus().waitUntilEmpty()
     gateway: Node = SparkContext._gateway
@@ -97,7 +97,7 @@ def has_executors(spark: SparkSession) -> bool:
 
 
 def joins(executed: DataFrame) -> list[Join]:
-    """The rows into and out of each join of a DataFrame that has been run."""
+    """Returns the rows into and out of each join of a DataFrame that has been run."""
     found: dict[int, Join] = {}
 
     def rows_of(node: Node) -> int:
@@ -113,7 +113,7 @@ def joins(executed: DataFrame) -> list[Join]:
 
 
 def _inputs(node: Node) -> list[Node]:
-    """Also those that adaptive execution and the cache keep out of `children`."""
+    """Returns a node's children, with those that adaptive execution and the cache keep out of `children`."""
     kind = node.getClass().getSimpleName()
     if kind == "AdaptiveSparkPlanExec":
         return [node.executedPlan()]
@@ -140,6 +140,6 @@ def _name(data: Node) -> str:
 
 
 def _seconds(data: Node) -> float:
-    """Spark may record a task's start only with its next event."""
+    """Returns for how long a stage has run. Spark may record a task's start only with its next event."""
     known = [at.get() for at in (data.firstTaskLaunchedTime(), data.submissionTime()) if at.isDefined()]
     return float(time.time() - known[0].getTime() / 1000) if known else 0.0

@@ -55,7 +55,7 @@ class Physical:
 
 
 def inspect(frame: DataFrame, heavy_keys: Collection[int]) -> Physical:
-    """`heavy_keys` are the scanned attributes whose values are followed through the plan."""
+    """Follows the values of the scanned attributes `heavy_keys` through the physical plan."""
     facts, values = Physical(), _HeavyValues(heavy_keys)
     for node in _bottom_up(frame._jdf.queryExecution().executedPlan()):
         kind = node.nodeName()

@@ -37,7 +37,7 @@ class Rewritten:
 def rewrite(
     frame: DataFrame, sources: Mapping[int, Source], build: ScanBuilder, rows_of: Source | None = None
 ) -> Rewritten:
-    """With `rows_of`, the result also has the address of each row in that source, if a column leads there."""
+    """Rewrites a query. With `rows_of`, it adds each row's address in that source, if a column leads there."""
     spark, plan = frame.sparkSession, statement.prepared(frame)
     threaded, plan_leaves = thread(spark, plan, sources)
     output, tracer = threaded.output, Tracer(jvm.analyzed(frame), sources)

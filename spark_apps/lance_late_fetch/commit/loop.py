@@ -107,9 +107,8 @@ class _Loop:
             if receipt := self._log.receipt_of(self._entry.receipt.run_key):
                 return receipt
             if self._log.settle(self._entry).outcome is Outcome.UNDONE:
-                self._store_anew(
-                    read_version=self._log.version
-                )  # so that its next commit is the one that is found
+                # From now on, only a later commit counts as this attempt's.
+                self._store_anew(read_version=self._log.version)
             if missing:
                 raise TransientError(
                     f"{len(missing)} staged files, such as {missing[0]}, are not in {self._store.uri}, "

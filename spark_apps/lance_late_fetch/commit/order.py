@@ -63,7 +63,7 @@ def _tickets(store: Store) -> list[Ticket]:
 
 
 def _remove_if_empty(store: Store) -> None:
-    """Only a file system has folders of their own."""
+    """Removes the folders that a ticket has left on a file system."""
     if store.is_local:
         with contextlib.suppress(OSError):
             for folder in (layout.ORDER, layout.FOLDER, ""):

@@ -128,7 +128,7 @@ class ReceiptLog:
         )
 
     def _path_of(self, entry: Entry) -> str:
-        """An entry of format 1 keeps the name that it has."""
+        """Returns where an entry is stored. One of format 1 keeps the name that it has."""
         return self._paths.get(entry.receipt.attempt_id) or ReceiptName.of(entry).path
 
     def _read(self, names: Sequence[ReceiptName]) -> list[Entry]:
@@ -172,7 +172,7 @@ def _find_commit(entry: Entry, history: History) -> Settled:
 
 
 def _is_in_line(entry: Entry, version: int, history: History) -> bool:
-    """A stalled commit can take a version number that a cleanup has freed, behind the head. It is lost there."""
+    """False for a stalled commit that took a version number which a cleanup had freed. It is lost there."""
     if version == history.head.version or not history.is_readable(version):
         return True
     has_neighbours = history.is_readable(version - 1) and history.is_readable(version + 1)

@@ -119,7 +119,7 @@ class ColumnMerge:
     def _require_same_inputs(
         self, fragment: lance.LanceFragment, addresses: Addresses, places: Addresses
     ) -> None:
-        """Another writer can change a column in place, which moves no row."""
+        """Raises if another writer has changed an input column in place, which moves no row."""
         pinned, head = self.pinned.open(), self.head.open()
         before = pinned.get_fragment(fragment.fragment_id)
         for name in self.inputs:

@@ -64,7 +64,7 @@ def stage_rows(
 
 
 def remover_for(staging: Staging, destination: Destination) -> Remover:
-    """In a large target, the executors search for the partition. The driver reads only what changes later."""
+    """Returns what finds the partition's rows. In a large target, the executors search for them first."""
     remover = Remover(staging.target, destination.partition)
     columns = destination.partition.values.keys()
     if destination.exists and columns and columns.isdisjoint(field.name for field in destination.additions):
@@ -78,7 +78,7 @@ def remover_for(staging: Staging, destination: Destination) -> Remover:
 
 
 def own_reads(staging: Staging, replaced: Destination | None) -> list[Requirement]:
-    """If the target is also a source: the rows that were read, and those to replace, must not have changed."""
+    """Returns the requirements of a run that reads its own target: those rows must not have changed."""
     requirements: list[Requirement] = []
     for name, source in staging.sources.items():
         if is_one_table(source.store, staging.target):

@@ -151,9 +151,8 @@ def _version_2_0(page: Page) -> NDArray[np.number] | None:
     if ends[-1] != page.sizes[-1]:
         return None
     sizes = np.diff(ends.astype(np.int64), prepend=0).clip(0)
-    return (
-        sizes if len(page.sizes) == 2 else np.full(page.rows, sizes.max())
-    )  # with three, they are a dictionary
+    is_dictionary = len(page.sizes) == 3
+    return np.full(page.rows, sizes.max()) if is_dictionary else sizes
 
 
 def _has_dictionary(page: Page) -> bool:

@@ -69,7 +69,7 @@ def _load_engine() -> ModuleType:
 
 
 def _leave_failure(job: Job, credentials: Credentials, failure: dict[str, object]) -> None:
-    """A driver on a cluster cannot print to its launcher, so it leaves its error in the target."""
+    """Leaves the error in the target, because a driver on a cluster cannot print to its launcher."""
     with contextlib.suppress(LateFetchError, ImportError):
         from lance_late_fetch.table import layout
         from lance_late_fetch.table.store import Store

@@ -117,7 +117,7 @@ class _Result:
             yield f"unique: {count:,} values of ({', '.join(self._checks.unique)}) repeat{keys}."
 
     def _key_part(self, name: str) -> SparkColumn:
-        """A heavy key is compared by its digest."""
+        """Returns a column of the key. A heavy one is compared by its digest."""
         column, value = self.source.columns[self._name(name)], self._column(name)
         kind = plain_type(column.field.type)
         if not column.is_heavy or spark_type(kind) is None:

@@ -60,7 +60,7 @@ def open_table(pin: Pin, store: Store, known_rows: Bounds | None = None) -> Tabl
 def open_inputs(
     spark: SparkSession, query: Query, credentials: Credentials, recorded: dict[str, Listing]
 ) -> Inputs:
-    """`recorded` has the Parquet files that an earlier try has read."""
+    """Builds the query's DataFrame. `recorded` has the Parquet files that an earlier try has read."""
     if query.sql is not None:
         statement.require_query(spark, query.sql)
     frames, stand_ins, listings = {}, {}, {}

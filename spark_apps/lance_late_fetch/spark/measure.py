@@ -25,7 +25,7 @@ def measure(
     staged: Sequence[Staged],
     target: Store,
 ) -> Measurements:
-    """`written` is the DataFrame that staged the rows, if the run came that far."""
+    """Returns the figures so far. `written` is the DataFrame that staged the rows, if the run came that far."""
     sources = [source for source in inputs.sources if source.name in dict(plan.scanned.steps)]
     head = target.open()
     own = [] if head is None else [files_of("the target", head.get_fragments())]

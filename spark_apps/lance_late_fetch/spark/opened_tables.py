@@ -33,9 +33,8 @@ class OpenedTables:
         #: The sources behind each result of `fetch`, under the id of its leaf.
         self._fetched: dict[int, Sequence[Source]] = {}
         self._folder = tempfile.TemporaryDirectory()
-        if (
-            not str(context.master).startswith("local") and Path(__file__).exists()
-        ):  # not itself in an archive
+        is_shipped_already = not Path(__file__).exists()  # it runs from an archive
+        if not str(context.master).startswith("local") and not is_shipped_already:
             context.addPyFile(str(write_archive(Path(self._folder.name), {})))
 
     def add(self, spark: SparkSession, pin: Pin, store: Store, with_address: bool) -> DataFrame:

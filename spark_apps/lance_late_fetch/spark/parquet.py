@@ -69,9 +69,8 @@ def _read(spark: SparkSession, source: Parquet, uris: list[str]) -> DataFrame:
     is_folder = not is_pattern and not all(path.endswith(source.uri.rpartition("://")[2]) for path in paths)
 
     def reader() -> DataFrameReader:
-        return (
-            spark.read.option("basePath", source.uri) if is_folder else spark.read
-        )  # keeps partition columns
+        # The base path keeps the columns that are in the folders' names.
+        return spark.read.option("basePath", source.uri) if is_folder else spark.read
 
     unreadable: dict[str, str] = {}
     try:

@@ -61,5 +61,5 @@ def placed(plan: Plan, *, is_transformed: bool = False) -> Iterator[Placed]:
 
 
 def in_ranges(light: DataFrame, keys: Sequence[str], tasks: int) -> DataFrame:
-    """Equal ranges of addresses keep a fragment's hits together, and split one that has very many."""
+    """Gives each task an equal range of addresses, which keeps a fragment's hits together."""
     return light.repartitionByRange(tasks, *keys).sortWithinPartitions(*keys)

@@ -104,7 +104,7 @@ def answering(rows: DataFrame, task: Task, secrets: Sequence[str]) -> DataFrame:
 
 
 def collected(frame: DataFrame) -> list[Any]:
-    """Spark returns one answer per task, in order, however often it ran the task."""
+    """Returns the answers in order. Spark gives one for each task, however often it ran that task."""
     return [pickle.loads(row[0]) for row in frame.collect()]
 
 
