@@ -1,4 +1,4 @@
-"""Column backfills, and the writers that get in their way."""
+"""Adding columns, and the writers that get in the way."""
 
 import os
 from pathlib import Path
@@ -94,7 +94,7 @@ RACES = {
 
 
 @pytest.mark.parametrize("race", RACES)
-def test_backfill_beside_another_writer(engine, table, before_commit, race):
+def test_adding_columns_beside_another_writer(engine, table, before_commit, race):
     action, outcome = RACES[race]
     before_commit(lambda: action(lance.dataset(table.uri)), table.uri)
     if isinstance(outcome, str):
@@ -118,20 +118,20 @@ def test_refresh_in_place_never_undoes_another_writers_change(engine, table, bef
     ]
 
 
-def test_backfills_of_two_days_share_fragments(engine, table, before_commit):
+def test_columns_of_two_days_share_fragments(engine, table, before_commit):
     before_commit(lambda: backfill(engine, table, "b", "negated_size"), table.uri)
     backfill(engine, table, "a")
     assert signs(table) == expected(1, -1)
 
 
-def test_zombie_backfill_never_replaces_a_later_one(engine, table, before_commit):
+def test_zombie_never_replaces_later_columns(engine, table, before_commit):
     before_commit(lambda: backfill(engine, table, "a", "negated_size"), table.uri)
     with pytest.raises(JobError, match="Superseded"):
         backfill(engine, table, "a")
     assert signs(table) == expected(-1, None)
 
 
-def test_column_that_is_replaced_during_a_backfill(engine, table, before_commit):
+def test_column_that_is_replaced_during_the_run(engine, table, before_commit):
     def replace_column():
         head = lance.dataset(table.uri)
         head.drop_columns(["size"])
@@ -142,7 +142,7 @@ def test_column_that_is_replaced_during_a_backfill(engine, table, before_commit)
         backfill(engine, table, "a")
 
 
-def test_only_one_try_of_a_backfill_commits(engine, table):
+def test_only_one_try_commits(engine, table):
     first, retry = (backfill(engine, table, "a", attempt=Attempt(run_key="run")) for _ in range(2))
     assert first == retry
     assert lance.dataset(table.uri).version == first.target_version
@@ -161,7 +161,7 @@ def test_day_without_rows(engine, table):
         ({"checks": Checks(predicates=["size < 10010"])}, "not true in 17 rows"),
     ],
 )
-def test_bad_backfill_writes_no_value(engine, table, options, message):
+def test_bad_run_writes_no_value(engine, table, options, message):
     with pytest.raises(JobError, match=message):
         backfill(engine, table, "a", **options)
     assert set(signs(table).values()) == {None}

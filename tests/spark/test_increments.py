@@ -300,7 +300,7 @@ def test_increments_of_increments(pipeline, tmp_path):
     assert second.head.to_table(["_increment"], "id >= 4")["_increment"].unique() == pa.array([key])
 
 
-def test_backfill_of_only_the_added_rows(pipeline):
+def test_columns_for_only_the_added_rows(pipeline):
     pipeline.append()
     lance.dataset(pipeline.source.uri).optimize.compact_files()
     query = Query(

@@ -280,7 +280,7 @@ def test_tables_are_declared_as_assets_unless_the_dag_lists_its_own():
         assert late_fetch("{{ x }}", uri).outlets == []
 
 
-def test_backfill_of_no_rows_is_no_event(tmp_path, monkeypatch):
+def test_adding_columns_to_no_rows_is_no_event(tmp_path, monkeypatch):
     spark, source = connect(monkeypatch, conn_type="spark", host="local[1]"), pin(crawl(tmp_path / "t").uri)
     task = LanceAddColumnsOperator(
         task_id="task",
