@@ -1,6 +1,6 @@
 """Lance tables as Airflow assets."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from os import PathLike
@@ -11,9 +11,12 @@ from airflow.sdk import Asset, AssetAlias, AssetWatcher, Context
 
 from airflow_lance.triggers import LanceChangeTrigger
 from lance_late_fetch.errors import JobError
+from lance_late_fetch.spec.increment import COLUMN as INCREMENT
+from lance_late_fetch.spec.modes import ReplaceDynamic
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.table import clean_uri, folder_of
+from lance_late_fetch.spec.values import PartitionText, in_order_of_values
 
 __all__ = ["lance_asset", "watched_lance_asset"]
 
@@ -48,26 +51,34 @@ def known_assets(uris: Iterable[object]) -> list[Asset]:
     return list(found.values())
 
 
-def announce(context: Context, outlets: list[Any], receipt: Receipt) -> None:
+def announce(
+    context: Context, outlets: list[Any], uri: str, receipts: Sequence[Receipt], *, is_backfill: bool
+) -> None:
     """Says in each outlet's event what was published."""
     # Emit no event if nothing was written. Otherwise a DAG that is scheduled on its own table triggers itself forever.
-    if not receipt.is_news:
-        outlets[:] = [outlet for outlet in outlets if outlet not in known_assets([receipt.target_uri])]
+    if not any(receipt.is_news for receipt in receipts):
+        outlets[:] = [outlet for outlet in outlets if outlet not in known_assets([uri])]
     if (events := context.get("outlet_events")) is None:
         return
+    last = max(receipts, key=lambda receipt: receipt.target_version or 0, default=None)
     extra: dict[str, Any] = {
-        "uri": receipt.target_uri,
-        "version": receipt.target_version,
-        "commit_id": receipt.target_commit_id,
-        "partition": receipt.partition,
-        "columns": receipt.columns,
-        "rows": receipt.rows,
+        "uri": uri,
+        "partition": {},
+        "columns": [],
+        "rows": sum(each.rows for each in receipts),
     }
+    if last:
+        extra |= {"version": last.target_version, "commit_id": last.target_commit_id}
+    if is_backfill:
+        extra["partitions"] = [receipt.partition for receipt in receipts]
+    elif last:
+        extra |= {"partition": last.partition, "columns": last.columns}
+        extra |= {"partitions": last.partitions} if last.operation == ReplaceDynamic.operation else {}
     for outlet in outlets:
         if isinstance(outlet, Asset):
             events[outlet].extra = extra | events[outlet].extra
-        elif isinstance(outlet, AssetAlias):
-            events[outlet].add(lance_asset(receipt.target_uri), extra)
+        elif isinstance(outlet, AssetAlias) and any(receipt.is_news for receipt in receipts):
+            events[outlet].add(lance_asset(uri), extra)
 
 
 def announced_pins(context: Context, uri: str) -> list[Pin]:
@@ -79,6 +90,26 @@ def announced_pins(context: Context, uri: str) -> list[Pin]:
     )
     pins = [Pin.from_json(extra) for extra in versions if folder_of(str(extra["uri"])) == folder_of(uri)]
     return sorted(pins, key=lambda pin: pin.version, reverse=True)
+
+
+def announced_partitions(context: Context, columns: Sequence[str]) -> list[PartitionText]:
+    """Returns the partitions of all the events that started the run, in order."""
+    found, by_asset = [], context.get("triggering_asset_events") or {}
+    events = [(asset, event.extra or {}) for asset, group in by_asset.items() for event in group]
+    if not events:
+        raise JobError(
+            "No asset event has started this run, so from_events() has no partitions. Give them as a list."
+        )
+    for asset, extra in events:
+        partitions = extra["partitions"] if "partitions" in extra else [extra.get("partition") or {}]
+        for partition in partitions:
+            if not partition or INCREMENT in partition or not set(columns) <= partition.keys():
+                raise JobError(
+                    f"An event of {getattr(asset, 'name', asset)} names no {' and '.join(columns) or 'partition'}, "
+                    "so any may have changed. Give the task a range of partitions, with skip_unchanged=True."
+                )
+            found.append({column: partition[column] for column in sorted(columns or partition)})
+    return in_order_of_values(found)
 
 
 def _asset(prefix: str, uri: str, *watchers: AssetWatcher) -> Asset:

@@ -3,7 +3,7 @@
 import ast
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime
 
 from airflow.sdk.exceptions import AirflowFailException
@@ -38,6 +38,17 @@ def moment(value: object, name: str) -> datetime:
     return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
 
 
+def literal(value: object) -> object:
+    """Returns the list or dict that a template has rendered as text, and any other value as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{", "(")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError):
+                return parse(value.strip())
+        if not value.lstrip().startswith("("):
+            raise JobError(f"Cannot read {value[:80]!r}. Give a list or a dict of plain values.")
+    return value
+
+
 def source(value: object, name: str) -> Pin | Parquet:
     return parquet(value) if isinstance(value, str) and is_parquet(value) else pin(value, name)
 
@@ -51,11 +62,8 @@ def require_pin_or_template(value: object, name: str) -> None:
 
 
 def pin(value: object, name: str) -> Pin:
-    if isinstance(value, str) and value.lstrip().startswith("{"):  # from xcom_pull in Jinja
-        try:
-            value = json.loads(value) if value.lstrip().startswith('{"') else ast.literal_eval(value.strip())
-        except (ValueError, SyntaxError):
-            raise JobError(f"{name} is not a pin. Give the output of a LanceSnapshotOperator.") from None
+    with suppress(JobError):
+        value = literal(value)  # from xcom_pull in Jinja
     if is_unset(value):
         raise JobError(
             f"The pin for {name} is missing from XCom: its LanceSnapshotOperator was skipped, marked as "

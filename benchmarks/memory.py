@@ -53,7 +53,7 @@ def worker_peak(source: lance.LanceDataset, sql: str, target: Path, memory: str 
     )
     with metered() as peaks:
         runner.run(
-            job, Credentials(), LocalLauncher(lambda _: None, "local[2]", [f"spark.driver.memory={memory}"])
+            job, Credentials(), LocalLauncher(lambda _: None, "local[2]", {"spark.driver.memory": memory})
         )
     return peaks.worker_bytes
 

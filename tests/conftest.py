@@ -61,6 +61,12 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(is_quick, items)
 
 
+@pytest.fixture
+def share(request):
+    """Gives the size of a long test, which is a quarter with --quick."""
+    return lambda size: max(1, size // 4) if request.config.getoption("--quick") else size
+
+
 @pytest.fixture(scope="session")
 def spark(tmp_path_factory, spark_defaults):
     from pyspark import SparkConf
@@ -174,7 +180,9 @@ def airflow(tmp_path_factory, cluster, _watching_proxy, spark_defaults):
         LANCE_EXAMPLE_ROOT=s3.new_bucket(_watching_proxy.upstream, "lake"),
         SPARK_CONF_DIR=cluster.client_conf(spark_defaults),
     )
-    with service.started(["backfilled", "manual", "impatient", "lance_daily_dedupe", "dedupe_crawl"]):
+    with service.started(
+        ["backfilled", "manual", "impatient", "many_days", "those_days", "lance_daily_dedupe", "dedupe_crawl"]
+    ):
         yield service
 
 

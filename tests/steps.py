@@ -111,3 +111,23 @@ def leaves_things_behind(t):
     t.createOrReplaceTempView("mine")
     t.sparkSession.conf.set("spark.sql.session.timeZone", "Asia/Tokyo")
     return t.cache()
+
+
+def unchanged(batch):
+    return batch
+
+
+def upper_ds(batch):
+    return batch.set_column(batch.schema.get_field_index("ds"), "ds", pc.utf8_upper(batch["ds"]))
+
+
+def first_ds_for_all(batch):
+    return batch.set_column(batch.schema.get_field_index("ds"), "ds", batch["ds"].take([0] * len(batch)))
+
+
+def without_ds(batch):
+    return batch.drop_columns("ds")
+
+
+def only_a(batch):
+    return batch.filter(pc.equal(batch["ds"], "a"))

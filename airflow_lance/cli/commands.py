@@ -1,39 +1,48 @@
-"""The `airflow-lance` command."""
+"""The `airflow-lance` command, and its commands that run Spark."""
 
 import json
+import logging
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
+from airflow_lance.cli import tables
 from airflow_lance.cli.options import (
+    TargetOptions,
     check_options,
     json_option,
     new_column_options,
+    new_table_options,
     pair_option,
     partition_of,
-    progress,
+    partitions_option,
+    publish_options,
     query_options,
-    report_option,
-    run_key_option,
     spark_options,
+    target_options,
 )
+from airflow_lance.cli.publishing import Publisher, progress
 from airflow_lance.launchers.local import LocalLauncher
-from airflow_lance.report.advice import advice
-from airflow_lance.report.contents import gather
-from airflow_lance.report.page import render
 from lance_late_fetch import __version__
 from lance_late_fetch.errors import LateFetchError, brief
-from lance_late_fetch.spec.attempt import Attempt
+from lance_late_fetch.spec.backfill import Backfill
 from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.job import Job, Target
-from lance_late_fetch.spec.modes import AddColumns, mode_to_json, parse_mode, require_fixed_since
+from lance_late_fetch.spec.modes import (
+    AddColumns,
+    Overwrite,
+    ReplacePartition,
+    parse_mode,
+    require_fixed_since,
+)
+from lance_late_fetch.spec.new_table import NewTable
+from lance_late_fetch.spec.partition_lists import parse_partitions
 from lance_late_fetch.spec.query import Query
-from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.spec.table import TableRef, clean_uri
 
 
@@ -41,13 +50,18 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         os.environ.setdefault("LANCE_LOG", "error")
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that Spark is stopped
+        logger, handler = logging.getLogger("lance_late_fetch"), logging.StreamHandler()
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
         try:
             return super().invoke(ctx)
         except (LateFetchError, OSError) as error:
             raise click.ClickException(brief(error)) from None
+        finally:
+            logger.removeHandler(handler)
 
 
-@click.group(cls=_Commands)
+@click.group(cls=_Commands, commands=[tables.history, tables.status])
 @click.version_option(__version__)
 def main() -> None:
     """Spark SQL over Lance tables, with heavy columns kept out of the shuffle."""
@@ -55,140 +69,84 @@ def main() -> None:
 
 @main.command()
 @query_options
-@click.option("--target", required=True, metavar="URI", help="The table to write.")
+@target_options
 @pair_option("--replace-partition", metavar="COLUMN=VALUE", help="Replace the rows that have this value.")
+@click.option(
+    "--dynamic-partitions",
+    multiple=True,
+    metavar="COLUMN",
+    help="Replace the partitions that the result has.",
+)
 @click.option("--overwrite", is_flag=True, help="Replace all rows.")
 @click.option("--incremental", is_flag=True, help="Add the result for the source that has --since.")
 @click.option("--series", help="Tells apart several jobs that add increments to one target.")
-@click.option("--allow-empty", is_flag=True, help="Let an empty result remove rows.")
-@click.option("--merge-schema", is_flag=True, help="Add the result's new columns to the target.")
-@check_options
-@spark_options
-@run_key_option
-@report_option
-@json_option
+@publish_options
 def run(
     query: Query,
-    spark: LocalLauncher,
-    checks: Checks | None,
-    target: str,
+    target: TargetOptions,
     replace_partition: dict[str, str],
+    dynamic_partitions: Sequence[str],
     overwrite: bool,
     incremental: bool,
     series: str | None,
-    allow_empty: bool,
-    merge_schema: bool,
-    run_key: str | None,
-    report: Path | None,
-    as_json: bool,
+    publisher: Publisher,
 ) -> None:
     """Run a query and publish its result."""
-    if (bool(replace_partition), overwrite, incremental).count(True) != 1:
+    if (bool(replace_partition), bool(dynamic_partitions), overwrite, incremental).count(True) != 1:
         raise click.UsageError(
-            "Name exactly one way to write: --replace-partition, --overwrite or --incremental."
+            "Name exactly one way to write: --replace-partition, --dynamic-partitions, --overwrite or --incremental."
         )
     mode = parse_mode(
-        partition_of(replace_partition),
-        overwrite,
-        incremental,
-        series,
-        allow_empty=allow_empty,
-        merge_schema=merge_schema,
+        partition_of(replace_partition), overwrite, incremental, series, dynamic_partitions, **target.options
     )
-    _publish(query, Target(TableRef(clean_uri(target)), mode, checks), spark, run_key, report, as_json)
+    publisher.publish(Job(query, target.written_by(mode)))
+
+
+@main.command()
+@query_options
+@target_options
+@partitions_option
+@click.option("--skip-unchanged", is_flag=True, help="Leave out the partitions that are up to date.")
+@publish_options
+def backfill(
+    query: Query,
+    target: TargetOptions,
+    partitions: dict[str, list[object]],
+    skip_unchanged: bool,
+    publisher: Publisher,
+) -> None:
+    """Run a query for many partitions, in order. Each value is bound as :COLUMN."""
+    written = target.written_by(ReplacePartition(**target.options))
+    publisher.publish(
+        Backfill(query, written, partitions=parse_partitions(partitions), skip_unchanged=skip_unchanged)
+    )
 
 
 @main.command()
 @new_column_options
 @check_options
-@spark_options
-@run_key_option
-@report_option
-@json_option
-def add_columns(
-    query: Query,
-    spark: LocalLauncher,
-    checks: Checks | None,
-    run_key: str | None,
-    report: Path | None,
-    as_json: bool,
-) -> None:
+@publish_options
+def add_columns(query: Query, checks: Checks | None, publisher: Publisher) -> None:
     """Add or refresh columns of the table at URI, without rewriting the others."""
-    _publish(query, Target(query.pins["source"].table, AddColumns(), checks), spark, run_key, report, as_json)
-
-
-def _publish(
-    query: Query,
-    target: Target,
-    spark: LocalLauncher,
-    run_key: str | None,
-    report: Path | None,
-    as_json: bool,
-) -> None:
-    from lance_late_fetch import runner
-
-    job = Job(query, target, Attempt.by_user(run_key, mode_to_json(target.mode)))
-    try:
-        receipt = runner.run(job, Credentials(), spark)
-    except LateFetchError as error:
-        _report(job, error, report)
-        raise
-    if receipt is None:
-        reason = f"{', '.join(query.pins_with_since)} has no rows that {target.table.uri} lacks."
-        click.echo(json.dumps({"rows": 0, "skipped": reason}) if as_json else reason)
-        if report:
-            progress(f"Nothing ran, so {report} was not written.")
-        return
-    _report(job, receipt, report)
-    click.echo(json.dumps(receipt.to_json()) if as_json else receipt.summary())
-
-
-def _report(job: Job, outcome: Receipt | LateFetchError, file: Path | None) -> None:
-    """Prints the advice and writes the page. Nothing about a report changes how the run ends."""
-    try:
-        report = gather(job, Credentials(), outcome)
-        for line in advice(report):
-            progress(f"Advice: {line}")
-        if file:
-            file.write_text(render(report), encoding="utf-8")
-    except Exception as error:  # noqa: BLE001
-        if file:
-            progress(f"This run has no report: {brief(error)}")
+    publisher.publish(Job(query, Target(query.pins["source"].table, AddColumns(), checks)))
 
 
 @main.command()
 @query_options
+@click.option("--target", metavar="URI", help="The table that --target-as names.")
+@new_table_options
 @spark_options
 @json_option
-def explain(query: Query, spark: LocalLauncher, as_json: bool) -> None:
+def explain(
+    query: Query, target: str | None, new_table: NewTable | None, spark: LocalLauncher, as_json: bool
+) -> None:
     """Say which columns are late and which filters reach Lance. Writes nothing."""
     require_fixed_since(query)
-    explanation = spark.explain(query)
+    if query.target_as and not target:
+        raise click.UsageError("--target-as needs --target.")
+    written = Target(TableRef(clean_uri(target)), Overwrite(new_table=new_table)) if target else None
+    explanation = spark.explain(query, written)
     click.echo(json.dumps(explanation.to_json()) if as_json else str(explanation))
-
-
-@main.command()
-@click.argument("uri")
-@json_option
-def history(uri: str, as_json: bool) -> None:
-    """List who published what to a table, and from which inputs."""
-    from lance_late_fetch.commit.receipt_log import ReceiptLog
-    from lance_late_fetch.table.store import Store
-
-    store = Store.at(clean_uri(uri))
-    store.head()
-    receipts = ReceiptLog(store).published(or_may_have=True)
-    receipts.sort(key=lambda receipt: receipt.target_version or 0)
-    if as_json:
-        click.echo(json.dumps({"receipts": [receipt.to_json() for receipt in receipts]}))
-        return
-    for receipt in receipts:
-        click.echo(
-            f"version {receipt.target_version or 'unknown'}  {receipt.started_at[:19]}Z  {receipt.subject}  "
-            f"{receipt.rows:,} rows  by {receipt.author}  from {receipt.inputs}"
-        )
-    if not receipts:
-        progress(f"No run has published to {store.uri}.")
 
 
 @main.command()

@@ -20,7 +20,7 @@ from lance_late_fetch.errors import JobError, TransientError
 from lance_late_fetch.spec.receipt import Receipt, size_text
 from lance_late_fetch.table.store import Store
 
-_DAG_ID = "lance_daily_dedupe"
+_DAG_ID = "lance_first_seen"
 _DAYS = 3
 _LATE_SHARE = 5  # one document in this many arrives late
 
@@ -36,7 +36,7 @@ def run_demo(documents_folder: Path | None, folder: Path | None, say: Say, progr
         raise JobError(f"{folder} is not empty. Name a new folder for the demo.")
     folder = (folder or Path(tempfile.mkdtemp(prefix="airflow-lance-demo-"))).absolute()
     airflow = _Airflow(folder)
-    crawl, best = str(folder / "lake" / "crawl.lance"), str(folder / "lake" / "best.lance")
+    crawl, target = str(folder / "lake" / "crawl.lance"), str(folder / "lake" / "first_seen.lance")
 
     today = datetime.now(UTC).date()
     days = [today - timedelta(days=ago) for ago in range(_DAYS, 0, -1)]
@@ -48,17 +48,28 @@ def run_demo(documents_folder: Path | None, folder: Path | None, say: Say, progr
     airflow.call("db", "migrate")
 
     say("day           source  rows in  rows out  target   shuffled  fetched late")
-    for number, day in enumerate([*days, days[-1]]):
-        if number == _DAYS:
-            append_crawl(Store.at(crawl), day.isoformat(), late)
-            say(f"Late pages arrive for {day}, and that day runs again:")
+    for is_late in (False, True):
+        if is_late:
+            append_crawl(Store.at(crawl), days[1].isoformat(), late)
+            say(
+                f"Late pages arrive for {days[1]}. The same task runs again, for that day and those that read it:"
+            )
+        before = ReceiptLog(Store.at(target)).version
         # A run that is triggered at midnight covers the day that has just ended.
-        airflow.call("dags", "test", _DAG_ID, f"{day + timedelta(days=1)}T00:00:00+00:00")
-        say(_row(ReceiptLog(Store.at(best)).published()[-1], crawl))
+        airflow.call(
+            "dags", "test", _DAG_ID, f"{today}T00:00:00+00:00", "--conf", json.dumps({"days": _DAYS})
+        )
+        new = {
+            r.partition["ds"]: r
+            for r in ReceiptLog(Store.at(target)).published()
+            if (r.target_version or 0) > before
+        }
+        for ds in map(str, days):
+            say(f"{_row(new[ds], crawl)}  published" if ds in new else f"{ds:<12}  up to date")
 
-    result = lance.dataset(best)
+    result = lance.dataset(target)
     counts = ", ".join(f"{result.count_rows(f'ds = {day.isoformat()!r}'):,}" for day in days)
-    say(f"{best} holds {result.count_rows():,} rows ({counts} by day): the second run replaced the first.")
+    say(f"{target} holds {result.count_rows():,} rows ({counts} by day), each page once.")
     say(f"Airflow's log is {airflow.log}. Delete {folder} when you are done.")
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
 from functools import reduce, wraps
@@ -10,12 +11,16 @@ from typing import Any
 
 import click
 
+from airflow_lance.cli.publishing import Publisher, progress
 from airflow_lance.launchers.local import LocalLauncher
 from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.job import Target
+from lance_late_fetch.spec.modes import Mode
+from lance_late_fetch.spec.new_table import NewTable
 from lance_late_fetch.spec.pin import Pin, parse_since, parse_version
 from lance_late_fetch.spec.query import Query, is_parquet, parquet, rows_for_new_columns
-from lance_late_fetch.spec.table import clean_uri
+from lance_late_fetch.spec.table import TableRef, clean_uri
 from lance_late_fetch.spec.values import Exactly, Value
 
 _TYPES: dict[str, Callable[[str], Value]] = {
@@ -27,10 +32,6 @@ _TYPES: dict[str, Callable[[str], Value]] = {
     "date": date.fromisoformat,
     "timestamp": datetime.fromisoformat,
 }
-
-
-def progress(message: str) -> None:
-    click.echo(message, err=True)
 
 
 def partition_of(given: dict[str, str]) -> dict[str, object]:
@@ -45,6 +46,26 @@ def partition_of(given: dict[str, str]) -> dict[str, object]:
         else:
             partition[name] = text
     return partition
+
+
+def _values_by_column(
+    context: click.Context, option: click.Parameter, given: tuple[str, ...]
+) -> dict[str, list[object]]:
+    found: dict[str, list[object]] = {}
+    for text in given:
+        ((column, value),) = partition_of(pairs(context, option, (text,))).items()
+        found.setdefault(column, []).append(value)
+    return found
+
+
+partitions_option = click.option(
+    "--partitions",
+    metavar="COLUMN=VALUE",
+    help="A value, or a range such as ds=2026-01-01..2026-01-30.",
+    required=True,
+    multiple=True,
+    callback=_values_by_column,
+)
 
 
 def pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -72,7 +93,7 @@ def _in_a_folder(_: click.Context, __: click.Parameter, file: Path | None) -> Pa
     return file
 
 
-report_option = click.option(
+_report_option = click.option(
     "--report",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     callback=_in_a_folder,
@@ -85,7 +106,7 @@ _param_option = pair_option(
 _trust_option = click.option(
     "--trust-index", "trust_indexes", multiple=True, metavar="NAME", help="A scalar index that scans may use."
 )
-run_key_option = click.option(
+_run_key_option = click.option(
     "--run-key", help="Commands with one key are tries of one run, which publishes once."
 )
 _FUNCTION = "MODULE:NAME"
@@ -110,9 +131,7 @@ def _grouped(
 
 
 def _spark(master: str, conf: dict[str, str], py_files: tuple[str, ...], verbose: bool) -> LocalLauncher:
-    return LocalLauncher(
-        progress, master, [f"{key}={value}" for key, value in conf.items()], py_files, verbose
-    )
+    return LocalLauncher(progress, master, conf, py_files, verbose)
 
 
 def _checks(
@@ -125,6 +144,32 @@ def _checks(
 ) -> Checks | None:
     checks = Checks(min_rows, max_rows, unique, not_null, max_fanout, predicates)
     return None if checks == Checks() else checks
+
+
+def _new_table(columns: dict[str, str], stable_row_ids: bool, file_version: str | None) -> NewTable | None:
+    table = NewTable(columns or None, stable_row_ids, file_version)
+    return None if table == NewTable() else table
+
+
+@dataclass(frozen=True)
+class TargetOptions:
+    target: str
+    allow_empty: bool
+    merge_schema: bool
+    new_table: NewTable | None
+    checks: Checks | None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those that every mode has which writes rows."""
+        return {
+            "allow_empty": self.allow_empty,
+            "merge_schema": self.merge_schema,
+            "new_table": self.new_table,
+        }
+
+    def written_by(self, mode: Mode) -> Target:
+        return Target(TableRef(clean_uri(self.target)), mode, self.checks)
 
 
 def _pinned(uri: str, version: str | None, since: str | None = None) -> Pin:
@@ -146,6 +191,8 @@ def _query(
     params: dict[str, str],
     require_late: tuple[str, ...],
     trust_indexes: tuple[str, ...],
+    target_as: str | None,
+    code_version: str | None,
 ) -> Query:
     if [sql, sql_file, job].count(None) != 2:
         raise click.UsageError("Give exactly one of --sql, --sql-file and --job.")
@@ -166,6 +213,8 @@ def _query(
         job,
         transform,
         trust_indexes,
+        target_as=target_as,
+        code_version=code_version,
     )
 
 
@@ -208,6 +257,30 @@ check_options = _grouped(
         "--predicate", "predicates", multiple=True, metavar="SQL", help="Fail unless true of every row."
     ),
 )
+new_table_options = _grouped(
+    "new_table",
+    _new_table,
+    pair_option(
+        "--new-table-column",
+        "columns",
+        metavar="NAME=TYPE",
+        help="A column of a missing target, such as v=float32[768].",
+    ),
+    click.option("--stable-row-ids", is_flag=True, help="Create a missing target with stable row ids."),
+    click.option("--file-version", help="Create a missing target with this version of Lance's file format."),
+)
+target_options = _grouped(
+    "target",
+    TargetOptions,
+    click.option("--target", required=True, metavar="URI", help="The table to write."),
+    click.option("--allow-empty", is_flag=True, help="Let an empty result remove rows."),
+    click.option("--merge-schema", is_flag=True, help="Add the result's new columns to the target."),
+    new_table_options,
+    check_options,
+)
+publish_options = _grouped(
+    "publisher", Publisher, spark_options, _run_key_option, _report_option, json_option
+)
 query_options = _grouped(
     "query",
     _query,
@@ -233,6 +306,8 @@ query_options = _grouped(
     click.option(
         "--require-late", multiple=True, metavar="COLUMN", help="Fail if this column would be shuffled."
     ),
+    click.option("--target-as", metavar="NAME", help="Let the query read the target under this name."),
+    click.option("--code-version", help="Changes whenever your Python code does, for --skip-unchanged."),
 )
 new_column_options = _grouped(
     "query",

@@ -1,10 +1,11 @@
 """The command line's launcher: a spark-submit whose driver runs on this machine."""
 
 import subprocess
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from airflow_lance.launchers.settings import settings_hash
 from airflow_lance.launchers.submission import (
     Submission,
     find_spark_submit,
@@ -13,7 +14,7 @@ from airflow_lance.launchers.submission import (
 )
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.spec.explanation import Explanation
-from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.secrets import Credentials
 
@@ -23,28 +24,34 @@ class LocalLauncher:
     #: Gets each line of progress.
     say: Callable[[str], None]
     master: str = "local[*]"
-    conf: Sequence[str] = ()
+    conf: Mapping[str, str] = field(default_factory=dict)
     py_files: Sequence[str] = ()
     #: Whether to show Spark's own output too.
     verbose: bool = False
 
+    @property
+    def settings(self) -> str:
+        return settings_hash(self.conf)
+
     def launch(self, job: Job, credentials: Credentials) -> None:
         self._submit({"jobs": [job.to_json()]}, credentials)
 
-    def explain(self, query: Query) -> Explanation:
-        submission = self._submit({"explain": query.to_json()}, Credentials())
+    def explain(self, query: Query, target: Target | None) -> Explanation:
+        submission = self._submit(
+            {"explain": query.to_json(), "target": target and target.to_json()}, Credentials()
+        )
         if "explanation" not in submission.reported:
             raise submission.failure(None)
         return Explanation.from_json(submission.reported["explanation"])
 
     def _submit(self, request: dict[str, Any], credentials: Credentials) -> Submission:
-        if "spark.submit.deployMode=cluster" in self.conf:
+        if self.conf.get("spark.submit.deployMode") == "cluster":
             raise JobError(
                 "The command line runs the driver on this machine. For cluster mode, use the operator."
             )
         with submission_of(request, credentials) as submission:
             command = [find_spark_submit(), "--master", self.master, "--name", "airflow-lance"]
-            command += [word for setting in self.conf for word in ("--conf", setting)]
+            command += [word for key, value in self.conf.items() for word in ("--conf", f"{key}={value}")]
             command += [
                 "--py-files",
                 ",".join([str(submission.archive), *self.py_files]),

@@ -1,17 +1,24 @@
 """The operators. Importing them loads neither Lance, Arrow nor Spark."""
 
 from airflow_lance.operators.add_columns import LanceAddColumnsOperator
+from airflow_lance.operators.backfill import LanceBackfillOperator, from_events
 from airflow_lance.operators.late_fetch import LanceLateFetchSparkOperator
 from airflow_lance.operators.maintenance import LanceMaintenanceOperator
 from airflow_lance.operators.snapshot import LanceSnapshotOperator
 from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.new_table import NewTable
+from lance_late_fetch.spec.partition_lists import days
 from lance_late_fetch.spec.values import Exactly
 
 __all__ = [
     "Checks",
     "Exactly",
     "LanceAddColumnsOperator",
+    "LanceBackfillOperator",
     "LanceLateFetchSparkOperator",
     "LanceMaintenanceOperator",
     "LanceSnapshotOperator",
+    "NewTable",
+    "days",
+    "from_events",
 ]

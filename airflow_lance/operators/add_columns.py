@@ -8,7 +8,7 @@ from airflow.sdk import Context
 from airflow_lance import templated
 from airflow_lance.operators.spark_job import LanceSparkJobOperator, pinned_uri
 from lance_late_fetch.spec.checks import Checks
-from lance_late_fetch.spec.job import Target
+from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.modes import AddColumns
 from lance_late_fetch.spec.query import names, rows_for_new_columns
 
@@ -52,11 +52,9 @@ class LanceAddColumnsOperator(LanceSparkJobOperator):
         self.checks = checks
         self.declare_tables(kwargs, reads=[pinned_uri(source)], writes=[pinned_uri(source)])
 
-    def execute(self, context: Context) -> dict[str, Any]:  # type: ignore[override]
-        with templated.failing_at_once():
-            pin = templated.pin(self.source, "the source")
-            query = rows_for_new_columns(
-                pin, self.where, self.read_columns, self.transform, self.parameters or {}, self.trust_indexes
-            )
-            target = Target(pin.table, AddColumns(), self.checks and self.checks.rendered())
-            return self.publish_once(context, query, target)
+    def build_job(self, context: Context) -> Job:
+        pin = templated.pin(self.source, "the source")
+        query = rows_for_new_columns(
+            pin, self.where, self.read_columns, self.transform, self.parameters or {}, self.trust_indexes
+        )
+        return Job(query, Target(pin.table, AddColumns(), self.checks and self.checks.rendered()))

@@ -1,7 +1,7 @@
 """The base of the operators that publish through Spark."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
@@ -9,24 +9,27 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowException, AirflowSkipException
 from airflow.sdk.log import mask_secret, redact  # type: ignore[attr-defined]
 
-from airflow_lance import assets
+from airflow_lance import assets, templated
 from airflow_lance.attempts import attempt_for
 from airflow_lance.hooks import LanceHook
 from airflow_lance.launchers.airflow_hook import LateFetchSubmitHook, require_spark_connection
+from airflow_lance.launchers.settings import settings_hash
 from airflow_lance.launchers.submission import Submission, submission_of
 from airflow_lance.lineage import Described, Lineage, described
 from airflow_lance.operators.base import LanceOperator
 from airflow_lance.report.advice import advice
-from airflow_lance.report.contents import gather
+from airflow_lance.report.contents import Outcome, gather
 from airflow_lance.report.link import RunReportLink, keep
 from lance_late_fetch.driver_protocol import error_from_json
 from lance_late_fetch.errors import LateFetchError, brief
-from lance_late_fetch.spec.job import Job, Target
+from lance_late_fetch.spec.backfill import Backfilled
+from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.query import Parquet, Query, names
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.secrets import Credentials
-from lance_late_fetch.spec.values import Value
+
+_LAST_SUCCESS = "lance_last_successful_try"
 
 
 class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
@@ -52,12 +55,22 @@ class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
         super().__init__(name=name, **kwargs)
         self.trust_indexes = list(names(trust_indexes))
 
-    def publish_once(self, context: Context, query: Query, target: Target) -> dict[str, Any]:
-        """Runs the job unless it has published already, and returns its receipt."""
+    def build_job(self, context: Context) -> Job:
+        """Returns the job that the rendered arguments describe."""
+        raise NotImplementedError
+
+    def execute(self, context: Context) -> dict[str, Any]:  # type: ignore[override]
+        with templated.failing_at_once():
+            job = self.build_job(context)
+            query = replace(job.query, has_secrets=_mask_secrets(job.query))
+            attempt = attempt_for(context, self.retries, query, job.target)
+            settings = settings_hash(self.conf or {}, self.properties_file)
+            return self._publish(context, replace(job, query=query, attempt=attempt, settings=settings))
+
+    def _publish(self, context: Context, job: Job) -> dict[str, Any]:
         from lance_late_fetch import runner
 
-        _mask_as_quoted(query.parameters)
-        job = Job(query, target, attempt_for(context, self.retries, query, target))
+        query, target = job.query, job.target
         store = LanceHook(target.table.conn_id).store(target.table.uri)
         sources = {name: LanceHook(pin.conn_id).store(pin.uri) for name, pin in query.pins.items()}
         credentials = Credentials({name: source.options for name, source in sources.items()}, store.options)
@@ -65,24 +78,26 @@ class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
         inputs += [Described(source.uri) for source in query.sources.values() if isinstance(source, Parquet)]
         self.lineage = Lineage(inputs)
         try:
-            receipt = runner.run(job, credentials, _InTask(self, context))
+            outcome = runner.run(job, credentials, _InTask(self, context))
         except LateFetchError as error:
             self._keep_report(context, job, credentials, error)
             raise
-        if receipt is None:
-            raise AirflowSkipException(
-                f"{', '.join(query.pins_with_since)} has no rows that {store.uri} lacks."
-            )
-        self.log.info("%s", receipt.summary())
-        assets.announce(context, self.outlets, receipt)
-        published = Pin(store.uri, receipt.target_version or 0, commit_id=receipt.target_commit_id)
-        self.lineage = Lineage(inputs, described([(published, store)]))
-        self._keep_report(context, job, credentials, receipt)
-        return receipt.to_json()
+        if outcome is None:
+            raise AirflowSkipException(job.why_nothing_ran)
+        self.log.info("%s", outcome.summary())
+        receipts = _unannounced(context, outcome) if isinstance(outcome, Backfilled) else [outcome]
+        assets.announce(
+            context, self.outlets, store.uri, receipts, is_backfill=isinstance(outcome, Backfilled)
+        )
+        last = sorted(receipts, key=lambda receipt: receipt.target_version or 0)[-1:]
+        published = [
+            Pin(store.uri, each.target_version or 0, commit_id=each.target_commit_id) for each in last
+        ]
+        self.lineage = Lineage(inputs, described((pin, store) for pin in published))
+        self._keep_report(context, job, credentials, outcome)
+        return outcome.to_json()
 
-    def _keep_report(
-        self, context: Context, job: Job, credentials: Credentials, outcome: Receipt | LateFetchError
-    ) -> None:
+    def _keep_report(self, context: Context, job: Job, credentials: Credentials, outcome: Outcome) -> None:
         try:
             report = gather(job, credentials, outcome)
             for line in advice(report):
@@ -164,9 +179,26 @@ def pinned_uri(source: object) -> object:
     return getattr(task, "uri", None) if isinstance(task, LanceOperator) else None
 
 
-def _mask_as_quoted(parameters: Mapping[str, Value]) -> None:
-    """Masks a secret parameter also in the quoted forms in which filters, errors and the report show it."""
-    for name, value in parameters.items():
+def _unannounced(context: Context, outcome: Backfilled) -> list[Receipt]:
+    """Returns a backfill's receipts, with those of tries that failed before a clear and so emitted no event."""
+    store = context.get("task_state_store")
+    announced = store.get(_LAST_SUCCESS) if store is not None else None
+    if store is not None:
+        store.set(_LAST_SUCCESS, context["ti"].try_number)
+    earlier = [
+        each
+        for each in outcome.before_a_clear
+        if not isinstance(announced, int) or each.try_number > announced
+    ]
+    return [*earlier, *outcome.receipts]
+
+
+def _mask_secrets(query: Query) -> bool:
+    """Masks each secret parameter also as filters and errors quote it. Returns whether the query has a secret."""
+    has_secrets = redact(query.sql) != query.sql
+    for name, value in query.parameters.items():
         for text in value if isinstance(value, list) else [value]:
             if isinstance(text, str) and redact(text, name) != text:
                 mask_secret([text, text.replace("'", "''"), repr(text)[1:-1]])
+                has_secrets = True
+    return has_secrets

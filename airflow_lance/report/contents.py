@@ -8,11 +8,14 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from lance_late_fetch.errors import LateFetchError, TransientError
+from lance_late_fetch.spec.backfill import Backfilled
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.measurements import Measurements
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.receipt_formats import upgrade_format_1
 from lance_late_fetch.spec.secrets import Credentials
+
+Outcome = Receipt | Backfilled | LateFetchError
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Report:
     error: str | None
     #: None if the run ended before it had any.
     measurements: Measurements | None
+    #: For a backfill, what its task returns. The measurements are then those of its last partition.
+    backfill: dict[str, Any] | None = None
 
 
 def stored_report(data: dict[str, Any]) -> Report:
@@ -40,7 +45,7 @@ def stored_report(data: dict[str, Any]) -> Report:
     return TypeAdapter(Report).validate_python(data)
 
 
-def gather(job: Job, credentials: Credentials, outcome: Receipt | LateFetchError) -> Report:
+def gather(job: Job, credentials: Credentials, outcome: Outcome) -> Report:
     from lance_late_fetch.table import layout
     from lance_late_fetch.table.store import Store
 
@@ -61,6 +66,7 @@ def gather(job: Job, credentials: Credentials, outcome: Receipt | LateFetchError
         transform=query.transform,
         parameters={name: repr(value) for name, value in query.parameters.items()},
         receipt=receipt,
-        error=None if receipt else str(outcome),
+        error=str(outcome) if isinstance(outcome, LateFetchError) else None,
         measurements=TypeAdapter(Measurements).validate_python(measured) if measured else None,
+        backfill=outcome.to_json() if isinstance(outcome, Backfilled) else None,
     )

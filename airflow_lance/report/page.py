@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from airflow_lance.report.advice import advice
 from airflow_lance.report.contents import Report
 from lance_late_fetch.spec.receipt import size_text
+from lance_late_fetch.spec.values import as_ranges
 
 CONTENT_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
@@ -33,10 +34,12 @@ def render(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"size": size_text, "number": "{:,}".format}
+    templates.filters |= {"size": size_text, "number": "{:,}".format, "ranges": as_ranges}
     return templates.get_template("page.html").render(
         report=report,
         receipt=report.receipt,
+        backfill=report.backfill,
+        outdated=report.receipt.outdated if report.receipt else (report.backfill or {}).get("outdated"),
         measured=report.measurements,
         steps=_steps(report),
         advice=advice(report),
@@ -73,6 +76,6 @@ def _steps(report: Report) -> list[Step]:
             "Commit",
             receipt.rows if receipt else None,
             None,
-            f"version {receipt.target_version}" if receipt else "no commit seen",
+            f"version {receipt.target_version}" if receipt else "" if report.backfill else "no commit seen",
         ),
     ]

@@ -8,12 +8,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.new_table import NewTable
 from lance_late_fetch.spec.values import Exactly
 
 if TYPE_CHECKING:
     from lance_late_fetch.api import explain, fetch, publish, read
 
-__all__ = ["Checks", "Exactly", "explain", "fetch", "publish", "read"]
+__all__ = ["Checks", "Exactly", "NewTable", "explain", "fetch", "publish", "read"]
 __version__ = "0.3.0"
 
 

@@ -1,8 +1,10 @@
 """Late fetch for people's own PySpark apps and notebooks. `lance_late_fetch` exports these verbs."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession, functions
@@ -27,6 +29,7 @@ from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.explanation import Explanation
 from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.modes import mode_to_json, parse_mode
+from lance_late_fetch.spec.new_table import NewTable
 from lance_late_fetch.spec.pin import TARGET, parse_since, parse_version
 from lance_late_fetch.spec.query import Query, names
 from lance_late_fetch.spec.receipt import Receipt
@@ -115,11 +118,13 @@ def publish(
     uri: str | Path,
     *,
     replace_partition: Mapping[str, object] | None = None,
+    dynamic_partitions: Sequence[str] = (),
     overwrite: bool = False,
     incremental: bool = False,
     series: str | None = None,
     allow_empty: bool = False,
     merge_schema: bool = False,
+    new_table: NewTable | None = None,
     transform: str | None = None,
     checks: Checks | None = None,
     require_late: Sequence[str] = (),
@@ -133,7 +138,14 @@ def publish(
     Returns None if an incremental run finds no new rows.
     """
     mode = parse_mode(
-        replace_partition, overwrite, incremental, series, allow_empty=allow_empty, merge_schema=merge_schema
+        replace_partition,
+        overwrite,
+        incremental,
+        series,
+        dynamic_partitions,
+        allow_empty=allow_empty,
+        merge_schema=merge_schema,
+        new_table=new_table,
     )
     with diagnosed():
         opened = opened_in(frame.sparkSession)
@@ -150,7 +162,7 @@ def publish(
         {name: t.store.options for name, t in tables.items()}, dict(storage_options or {})
     )
     job = Job(query, target, Attempt.by_user(run_key, mode_to_json(mode)))
-    return runner.run(job, credentials, _OnFrame(frame))
+    return cast(Receipt | None, runner.run(job, credentials, _OnFrame(frame)))
 
 
 @dataclass(frozen=True)
@@ -161,7 +173,7 @@ class _OnFrame:
 
     def launch(self, job: Job, credentials: Credentials) -> None:
         opened = opened_in(self.frame.sparkSession)
-        run.publish(job, credentials, lambda: opened.inputs_for(self.frame, job.query))
+        run.publish(job, credentials, lambda _: nullcontext(opened.inputs_for(self.frame, job.query)))
 
 
 def _lookups(plan: Plan, sources: Sequence[Source], columns: Sequence[str]) -> list[Output]:

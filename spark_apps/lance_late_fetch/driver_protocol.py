@@ -10,7 +10,7 @@ from typing import Any, Literal
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError
 from lance_late_fetch.spec.secrets import Credentials, redact
 
-#: What to do, as `{"jobs": [job, …]}` or `{"explain": query}`. It lies in the archive of the engine.
+#: What to do, as `{"jobs": [job, …]}` or `{"explain": query, "target": target}`. It lies in the engine's archive.
 REQUEST_FILE = "request.json"
 #: The credentials are split into two parts, each of which is random noise without the other. One is this file
 #: in the archive, and the other travels with the driver's settings. Kubernetes shows those in a ConfigMap.

@@ -1,7 +1,7 @@
 """The engine's errors. A retry cannot mend a JobError, and may mend a TransientError."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 
 #: Lance raises each of these when a store fails.
@@ -25,6 +25,11 @@ class JobError(LateFetchError):
 class Superseded(JobError):
     """Another run has published these rows, and this run must not replace them."""
 
+    def __init__(self, message: str, partitions: Sequence[Mapping[str, str | None]] = ({},)) -> None:
+        super().__init__(message)
+        #: What that run has published.
+        self.partitions = partitions
+
 
 class RowsChanged(JobError):
     """The run read its own target, and those rows have changed since."""
@@ -32,6 +37,10 @@ class RowsChanged(JobError):
 
 class TransientError(LateFetchError):
     """The store, the cluster or another writer got in the way."""
+
+
+class ComputeAgain(TransientError):
+    """The target has changed under a run in a way that computing its result once more will mend."""
 
 
 class StoreError(TransientError):

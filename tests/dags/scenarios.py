@@ -11,24 +11,28 @@ from pathlib import Path
 import psutil
 from airflow.sdk import DAG, CronDataIntervalTimetable
 
-from airflow_lance.operators import LanceLateFetchSparkOperator, LanceSnapshotOperator
+from airflow_lance.assets import lance_asset
+from airflow_lance.operators import (
+    LanceBackfillOperator,
+    LanceLateFetchSparkOperator,
+    LanceSnapshotOperator,
+    days,
+    from_events,
+)
 
 BEST = """SELECT * FROM crawl WHERE ds = :ds
           QUALIFY row_number() OVER (PARTITION BY url ORDER BY score DESC, id) = 1"""
+HOME = Path(os.environ["AIRFLOW_HOME"])
+FIRST_SEEN = """SELECT * FROM t WHERE ds = :ds AND md5(html) NOT IN (SELECT md5(html) FROM seen WHERE ds < :ds)
+                QUALIFY row_number() OVER (PARTITION BY md5(html) ORDER BY score DESC, id) = 1"""
 RETRIES = {"retries": 2, "retry_delay": timedelta(seconds=1)}
 
 
-class KilledOperator(LanceLateFetchSparkOperator):
-    """Its first try is killed, with all that it started, once the test leaves a file that names its day."""
+def die_on_order(name):
+    """Kills this task, with all that it started, once the test leaves a file of that name."""
 
-    def execute(self, context):
-        if context["ti"].try_number == 1:
-            threading.Thread(target=self.await_order, args=(context["ds"],), daemon=True).start()
-        return super().execute(context)
-
-    @staticmethod
-    def await_order(day):
-        order = Path(os.environ["AIRFLOW_HOME"], f"kill-{day}")
+    def await_order():
+        order = HOME / f"kill-{name}"
         while not order.exists():
             time.sleep(0.02)
         for process in psutil.Process().children(recursive=True):
@@ -36,6 +40,13 @@ class KilledOperator(LanceLateFetchSparkOperator):
                 process.kill()
         order.unlink()
         os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=await_order, daemon=True).start()
+
+
+def first_try_dies_on_order(context):
+    if context["ti"].try_number == 1:
+        die_on_order(context["ds"])
 
 
 with DAG(
@@ -45,8 +56,9 @@ with DAG(
     default_args=RETRIES,
 ):
     pin = LanceSnapshotOperator(task_id="pin", uri="{{ dag_run.conf.source }}")
-    KilledOperator(
+    LanceLateFetchSparkOperator(
         task_id="best",
+        pre_execute=first_try_dies_on_order,
         sources={"crawl": pin.output},
         sql=BEST,
         parameters={"ds": "{{ ds }}"},
@@ -68,3 +80,27 @@ for dag_id, timeout in (("manual", None), ("impatient", timedelta(seconds=15))):
             conn_id="local_spark",
             execution_timeout=timeout,
         )
+
+with DAG("many_days", default_args=RETRIES | {"retries": 3}):
+    pin = LanceSnapshotOperator(task_id="pin", uri="{{ dag_run.conf.source }}")
+    LanceBackfillOperator(
+        task_id="days",
+        pre_execute=lambda _: die_on_order("days"),
+        sources={"t": pin.output},
+        target_as="seen",
+        sql=FIRST_SEEN,
+        partitions={"ds": days("2026-01-01", "{{ dag_run.conf.last }}")},
+        target_uri=f"{HOME}/first_seen.lance",
+        conn_id="local_spark",
+    )
+
+with DAG("those_days", schedule=lance_asset(f"{HOME}/first_seen.lance")):
+    pin = LanceSnapshotOperator(task_id="pin", uri=f"{HOME}/first_seen.lance", from_event=True)
+    LanceBackfillOperator(
+        task_id="days",
+        sources={"t": pin.output},
+        sql="SELECT count(*) AS pages FROM t WHERE ds = :ds",
+        partitions=from_events(),
+        target_uri=f"{HOME}/counts.lance",
+        conn_id="local_spark",
+    )

@@ -21,6 +21,7 @@ from tests.support import runs
 #: SQL that only newer Spark has, with the release that the tests need for it.
 NEWER_SQL = {
     "QUALIFY": "4.3",
+    "* EXCEPT": "4.0",
     "RECURSIVE": "4.1",
     "|>": "4.0",
     "parse_json": "4.0",

@@ -27,6 +27,11 @@ QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 PASSWORD = "a dummy password"
 
 
+def airflow_lance(*arguments, cwd=None, **environment):
+    command = [Path(sys.executable).with_name("airflow-lance"), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -242,7 +247,7 @@ class Airflow:
 
     def finished(self, dag, run_id):
         sql = "SELECT state FROM dag_run WHERE dag_id = ? AND run_id = ? AND state IN ('success', 'failed')"
-        return wait_for(lambda: self.query(sql, dag, run_id), f"{dag} {run_id}")[0][0]
+        return wait_for(lambda: self.query(sql, dag, run_id), f"{dag} {run_id}", 900)[0][0]
 
     def xcom(self, dag, run_id, task, key="return_value"):
         return self.api(f"dags/{dag}/dagRuns/{run_id}/taskInstances/{task}/xcomEntries/{key}")["value"]

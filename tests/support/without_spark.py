@@ -1,5 +1,6 @@
 """Runs the real modes, runner and commit loop in this process. A Python function plays the query."""
 
+import re
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -8,9 +9,17 @@ import pyarrow as pa
 
 from lance_late_fetch.commit.loop import commit
 from lance_late_fetch.modes import dispatch
+from lance_late_fetch.modes.own_target import open_target
+from lance_late_fetch.modes.staging import record_reads
 from lance_late_fetch.reading.addresses import within
 from lance_late_fetch.reading.assemble import ROW, Assembler, Output
 from lance_late_fetch.reading.source import Table
+from lance_late_fetch.reading.statistics import Statistics
+from lance_late_fetch.runner.backfill import run_partitions
+from lance_late_fetch.spec.backfill import Backfill
+from lance_late_fetch.spec.modes import partition_columns
+from lance_late_fetch.spec.reads import Selection
+from lance_late_fetch.table.rounds import until_current
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.fragments import stage
 from lance_late_fetch.writing.transform import Transform
@@ -25,10 +34,29 @@ def all_rows(sources):
     return rows if table.added is None else rows.filter(within(table.added, addresses))
 
 
+class Filtered:
+    """Plays a query that reads each source through filters with `:name` markers, and combines those rows."""
+
+    def __init__(self, combine=lambda **tables: next(iter(tables.values())), **filters):
+        self._combine, self._filters = combine, filters
+
+    def for_job(self, job):
+        def bound(text):
+            return re.sub(r":(\w+)", lambda marker: repr(job.query.parameters[marker[1]]), text)
+
+        def query(sources):
+            return self._combine(
+                **{n: sources[n].open().to_table(filter=bound(f)) for n, f in self._filters.items()}
+            )
+
+        return query, {
+            name: [Selection(None if name != job.query.target_as else ("ds", "n"), (bound(f),))]
+            for name, f in self._filters.items()
+        }
+
+
 class LocalStaging:
     """Implements modes.staging.Staging, with two tasks."""
-
-    cores = 2
 
     def __init__(self, job, credentials, query=all_rows, reads=(), check=None):
         self.job, self.target = job, Store(job.target.table, credentials.target)
@@ -38,13 +66,21 @@ class LocalStaging:
             )
             for name, pin in job.query.pins.items()
         }
-        self._rows, self._reads, self.check, self._staged = query(self.sources), list(reads), check, []
+        self.cleanup, self.statistics = (
+            ExitStack(),
+            Statistics(self.target, partition_columns(job.target.mode)),
+        )
+        if job.query.target_as:
+            first = next(iter(self.sources.values())).open().schema
+            self.sources[job.query.target_as] = open_target(job.target, self.target, self.cleanup, first)
+        if isinstance(query, Filtered):
+            query, reads = query.for_job(job)
+        self._rows, self._reads, self.check, self._staged = query(self.sources), reads, check, []
         self.schema = pa.schema(field for field in self._rows.schema if field.name != ROW)
         self._outputs = [Output(field, field.name) for field in self.schema]
         self.transform = job.query.transform and Transform(
             job.query.transform, tuple(self.schema), job.attempt.id
         )
-        self.cleanup = ExitStack()
 
     def shape(self):
         return self.transform.shape(Assembler(self._outputs).assemble(self._rows.to_batches()))
@@ -56,14 +92,30 @@ class LocalStaging:
         ]
         return self._staged
 
-    def map(self, function, items, description):
-        return [function(item) for item in items]
+    def distinct(self, columns, limit):
+        return self._rows.group_by(columns.names).aggregate([]).cast(columns)[:limit]
 
-    def reads(self, source):
-        return self._reads
+    def spread(self, function, items, description=None):
+        return [function(share) for share in (items[:1], items[1:]) if share]
+
+    def selections(self):
+        return {
+            name: list(self._reads[name] if isinstance(self._reads, dict) else self._reads)
+            for name in self.sources
+        }
+
+    def reads(self):
+        return record_reads(self.job, self.target, self.sources, self.selections())
 
     def receipt(self):
-        return replace(self.job.draft_receipt(), rows=sum(task.rows_produced for task in self._staged))
+        pins = {
+            name: table.pin.to_json()
+            for name, table in self.sources.items()
+            if "/scratch/" not in table.pin.uri
+        }
+        return replace(
+            self.job.draft_receipt(), sources=pins, rows=sum(task.rows_produced for task in self._staged)
+        )
 
 
 class StagedRun:
@@ -79,12 +131,23 @@ class StagedRun:
 
     def commit(self):
         with self._staging.cleanup:
-            return commit(self._staging.target, self.change)
+            receipt = commit(self._staging.target, self.change)
+        self._staging.statistics.save()
+        return receipt
 
 
 class LocalLauncher:
     def __init__(self, **staging):
-        self._staging = staging
+        self._staging, self.launches = staging, 0
 
     def launch(self, job, credentials):
-        StagedRun(replace(job, attempt=job.attempt.restarted()), credentials, **self._staging).commit()
+        self.launches += 1
+        if isinstance(job, Backfill):
+            run_partitions(job, credentials, LocalLauncher(**self._staging), None)
+            return
+        until_current(
+            job.target.table.uri,
+            lambda: StagedRun(
+                replace(job, attempt=job.attempt.restarted()), credentials, **self._staging
+            ).commit(),
+        )

@@ -1,8 +1,5 @@
 import json
-import os
 import shutil
-import subprocess
-import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,11 +11,7 @@ from click.testing import CliRunner
 
 from airflow_lance.cli import main
 from tests.support.engine import crawl, page
-
-
-def airflow_lance(*arguments, cwd=None, **environment):
-    command = [Path(sys.executable).with_name("airflow-lance"), *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment)
+from tests.support.services import airflow_lance
 
 
 def test_run_and_history_on_a_machine_in_another_zone(tmp_path):
@@ -108,7 +101,8 @@ def test_demo_leaves_the_users_airflow_alone(tmp_path):
         AIRFLOW_HOME=str(tmp_path / "mine"),
         AIRFLOW__DATABASE__SQL_ALCHEMY_CONN=f"sqlite:///{tmp_path}/mine/airflow.db",
     )
-    assert "holds 30 rows (8, 8, 14 by day)" in done.stdout, done.stderr
+    assert "holds 30 rows (8, 14, 8 by day)" in done.stdout, done.stderr
+    assert (done.stdout.count("published"), done.stdout.count("up to date")) == (5, 1)
     assert not (tmp_path / "mine").exists()
 
 

@@ -30,11 +30,12 @@ def test_command_line_example(tmp_path):
 
 
 def test_first_dag_and_the_pages_that_build_on_it(tmp_path):
-    later = {"new-data": "pages_per_url", "operations": "maintain_tables"}
+    later = {"new-data": "pages_per_url", "operations": "maintain_tables", "backfills": "first_seen"}
     script = examples("docs/first-dag.md", "sh") + examples("docs/new-data.md", "sh") * 2
     for page, dag in later.items():
         (tmp_path / f"{dag}.py").write_text(*examples(f"docs/{page}.md", "python"))
         script.append(f'mv {dag}.py "$AIRFLOW_HOME/dags"; airflow dags test {dag}\n')
+    script += examples("docs/backfills.md", "sh")
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     done = subprocess.run(
         ["bash", "-ec", "".join(script)],
@@ -50,6 +51,8 @@ def test_first_dag_and_the_pages_that_build_on_it(tmp_path):
         "\n100\n",
         "has no rows that",
         "Compacted 0",
+        "Published 2 partitions with 500 rows",
+        "0 rows  up to date",
     ):
         assert said in done.stdout
     rows = {

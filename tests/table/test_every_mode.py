@@ -14,7 +14,14 @@ from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import LateFetchError
 from lance_late_fetch.spec.attempt import Attempt
 from lance_late_fetch.spec.job import Job, Target
-from lance_late_fetch.spec.modes import AddColumns, AddIncrement, Mode, Overwrite, ReplacePartition
+from lance_late_fetch.spec.modes import (
+    AddColumns,
+    AddIncrement,
+    Mode,
+    Overwrite,
+    ReplaceDynamic,
+    ReplacePartition,
+)
 from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.table.pins import pin_version
@@ -22,7 +29,7 @@ from lance_late_fetch.writing import fragments
 from tests.support.runs import ROWS, data, head
 from tests.support.without_spark import LocalLauncher, StagedRun
 
-MODES = [ReplacePartition({"ds": "a"}), Overwrite(), AddIncrement(), AddColumns()]
+MODES = [ReplacePartition({"ds": "a"}), ReplaceDynamic(["ds"]), Overwrite(), AddIncrement(), AddColumns()]
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload([__name__])
 
@@ -130,7 +137,7 @@ def test_driver_that_is_started_twice_publishes_once(runs, before_commit, when):
 def test_zombie_never_wins(runs, before_commit, when):
     zombie = runs.staged(runs.prepared("one"))
     runs.run("two") if when == "slow to commit" else before_commit(lambda: runs.run("two"), runs.store.uri)
-    with pytest.raises(LateFetchError, match="Superseded|rows that are still missing"):
+    with pytest.raises(LateFetchError, match="Superseded|rows that are still missing|A later run has published"):
         zombie.commit()
     assert runs.marks == ["two"] * ROWS
 

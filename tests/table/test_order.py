@@ -11,11 +11,11 @@ import pyarrow as pa
 import pytest
 
 from lance_late_fetch import runner
-from lance_late_fetch.changes.changed_rows import Selection
 from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import JobError, RowsChanged, Superseded, TransientError
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.query import Query
+from lance_late_fetch.spec.reads import Selection
 from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.table.pins import pin_version
 from lance_late_fetch.table.store import Store
@@ -160,7 +160,7 @@ def test_restore_right_after_the_commit_leads_to_one_more_commit(out, monkeypatc
     published(out, "old", B)
     run, commit = staged(out, "new", A), Store.commit
 
-    def undone_once(*arguments):
+    def undone_once(*arguments, **_):
         monkeypatch.setattr(Store, "commit", commit)
         commit(*arguments)
         head(out, 1).restore()
@@ -169,7 +169,7 @@ def test_restore_right_after_the_commit_leads_to_one_more_commit(out, monkeypatc
     assert publish(run).target_version == head(out).version == 4
 
 
-EARLIER_DAYS = Selection(("ds", "n"), "`ds` < 'b'")
+EARLIER_DAYS = Selection(("ds", "n"), ("`ds` < 'b'",))
 
 
 @pytest.mark.parametrize(

@@ -30,9 +30,10 @@ IN_THE_ENGINE = {
     "commit": f"{DATA} table changes",
     "modes": f"{DATA} arrow table reading changes writing commit",
     "maintenance": f"{DATA} table reading commit",
-    "runner": f"{PLAIN} table commit modes",
+    "freshness": f"{DATA} table reading changes commit",
+    "runner": f"{PLAIN} table reading commit modes freshness",
     "catalyst": f"{PLAIN} pyarrow pyspark py4j arrow reading",
-    "spark": f"{PLAIN} pyarrow pyspark py4j archive user_code supported driver_protocol arrow table reading changes writing commit modes catalyst",
+    "spark": f"{PLAIN} pyarrow pyspark py4j archive user_code supported driver_protocol arrow table reading changes writing commit modes runner catalyst",
     "api": f"{PLAIN} pyarrow pyspark arrow table reading runner spark",
 }
 #: The same for the provider. Its own parts start with a dot.
@@ -50,7 +51,7 @@ IN_THE_PROVIDER = {
     "report": f"{PLAIN} table airflow fastapi jinja2 pydantic sqlalchemy .attempts",
     "operators": f"{PLAIN} driver_protocol table changes maintenance runner airflow .assets .attempts .hooks .launchers .lineage .report .templated",
     "sensors": f"{PLAIN} airflow .operators .templated .triggers",
-    "cli": f"{PLAIN} table commit runner click lance pyarrow .launchers .report",
+    "cli": f"{PLAIN} table reading commit freshness runner click lance pyarrow .launchers .report",
 }
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection, Iterable
 
 from pyspark.errors import ParseException
 from pyspark.sql import DataFrame, SparkSession
@@ -13,6 +14,9 @@ from lance_late_fetch.errors import JobError
 
 _TRAILING_SEMICOLON = re.compile(r";(\s|;|--[^\n]*+|/\*(?:(?!\*/).)*+\*/)*+\Z", re.DOTALL)
 _KEEPS_ORDER = {"Project", "Filter", "GlobalLimit", "LocalLimit", "Offset", "SubqueryAlias", "PipeOperator"}
+_CONSTANT_LEAVES = {"LocalRelation", "OneRowRelation", "Range", "CTERelationRef", "UnionLoopRef"}
+_RELATIVE_TIME = re.compile(r"""['"]\s*(now|today|yesterday|tomorrow)\b[^'"]{0,40}['"]""", re.IGNORECASE)
+_FOREIGN_CODE = re.compile(r"Hive\w*UD\w*F|ScriptTransformation|spark_catalog")
 _CLOCKS = {"CurrentTimestamp", "Now", "CurrentDate", "LocalTimestamp", "CurrentTime"}
 
 
@@ -73,6 +77,33 @@ def unrepeatable_parts(frame: DataFrame) -> list[str]:
             for expression in jvm.items(node.expressions()):
                 search(expression)
     return sorted(found)
+
+
+def is_repeatable(frame: DataFrame, texts: Iterable[str]) -> bool:
+    """Whether the same inputs always give the same rows. `texts` are the query's SQL and its parameters."""
+    # Spark turns a literal such as DATE 'today' into a constant before there is a plan.
+    return not (
+        jvm.has_pattern(jvm.analyzed(frame), "CURRENT_LIKE")
+        or any(map(_RELATIVE_TIME.search, texts))
+        or unrepeatable_parts(frame)
+    )
+
+
+def reads_elsewhere(frame: DataFrame, stand_ins: Collection[int], files: Iterable[DataFrame]) -> bool:
+    """Whether a query uses a table, view or function that is neither a source nor built into Spark."""
+    plan = jvm.analyzed(frame)
+    known = [leaf.relation() for each in files for leaf in jvm.leaves(jvm.analyzed(each))]
+
+    def is_known(leaf: Node) -> bool:
+        if (kind := leaf.nodeName()) == "LogicalRelation":
+            return any(leaf.relation().equals(relation) for relation in known)
+        return kind in _CONSTANT_LEAVES or rdd_id(leaf) in stand_ins
+
+    return (
+        not all(map(is_known, jvm.leaves(plan)))
+        or bool(_FOREIGN_CODE.search(plan.toString()))
+        or any(jvm.has_pattern(plan, pattern) for pattern in ("SCALA_UDF", "PYTHON_UDF"))
+    )
 
 
 def rdd_ids(frame: DataFrame) -> list[int]:

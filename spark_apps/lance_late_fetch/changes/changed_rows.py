@@ -1,131 +1,192 @@
-"""Tells whether certain rows have changed between two versions. A compaction is no change. In doubt, they have."""
+"""Tells whether certain rows have changed between two versions. A compaction is no change."""
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 
 import lance
 import numpy as np
-import pyarrow as pa
 from lance.fragment import FragmentMetadata
 
-from lance_late_fetch.reading.addresses import ADDRESS, OFFSET_MASK, addresses_of
-from lance_late_fetch.reading.partition import Partition
-from lance_late_fetch.table.effects import Effect
-from lance_late_fetch.table.fields import field_ids, layout_of
+from lance_late_fetch.reading.addresses import ADDRESS, OFFSET_MASK, Addresses, addresses_of, live_offsets
+from lance_late_fetch.reading.conditions import conditions_in
+from lance_late_fetch.reading.partition import Partition, RowsByValue
+from lance_late_fetch.reading.statistics import TableStatistics
+from lance_late_fetch.spec.pin import Pin
+from lance_late_fetch.spec.reads import Selection
+from lance_late_fetch.table import lance_errors
+from lance_late_fetch.table.effects import Commit, Effect
 from lance_late_fetch.table.fragments import fragment_at, state_of
-from lance_late_fetch.table.history import History
+from lance_late_fetch.table.history import History, Mark
 
 #: The files that hold a fragment's selected values, and a hash of its selected rows' offsets.
 _Contents = tuple[str, bytes]
 
 
-@dataclass(frozen=True)
-class Selection:
-    """Some rows and columns of a table. The defaults select everything."""
-
-    #: None is every column, also those that are added later.
-    columns: tuple[str, ...] | None = None
-    #: A filter in Lance's SQL. Its columns must be among `columns`.
-    filter: str | None = None
-    partition: Mapping[str, pa.Scalar] = field(default_factory=dict, hash=False)
-
-
 class SelectedRows:
     """Follows one selection through a table's versions. It reads each state of a fragment at most once."""
 
-    def __init__(self, selection: Selection) -> None:
-        self._selection = selection
-        self._offsets: dict[str, bytes] = {}
+    def __init__(
+        self, selection: Selection, statistics: TableStatistics, within: RowsByValue | None = None
+    ) -> None:
+        self._selection, self._statistics, self._within = selection, statistics, within or Partition({})
+        self._conditions = [*self._within.conditions, *conditions_in(selection.filters)]
+        self._hashes: dict[str, bytes] = {}
 
-    def changed(self, history: History, since: int) -> bool:
-        """Whether the selected rows of the head differ from those of an earlier version."""
-        head = history.head.version
-        if not history.is_readable(since):
-            return any(
-                s.effect not in (Effect.NONE, Effect.COMPACTED) or s.before < since
-                for s in history.steps(since)
-            )
-        if not self._differ(history, since, head):
+    def changed(self, history: History, since: Mark) -> bool | None:
+        """Whether the selected rows of the head differ from those of an earlier version. None if nothing tells."""
+        if since.version == 0:
+            return bool(self.count(history))
+        is_same_table = history.has(Pin(history.store.uri, since.version, commit_id=since.commit_id))
+        if is_same_table is False:
+            return True if since.version <= history.head.version else None
+        if history.is_readable(since.version):
+            return self._changed_after(history, since.version)
+        if is_same_table and all(
+            step.effect in (Effect.NONE, Effect.COMPACTED) and step.before >= since.version
+            for step in history.all_steps(since.version)
+        ):
             return False
-        # The files differ. That is no change if they are the same from each compaction up to the next.
-        end = head
-        for step in history.steps(since):
-            if step.effect is Effect.COMPACTED:
-                if self._differ(history, step.after, end):
-                    return True
-                end = step.before
-        return self._differ(history, since, end)
+        following = next(version for version in history.versions if version > since.version)
+        were_added = self._were_added(history, since, following)
+        return self._changed_after(history, following) if were_added is False else were_added
 
     def fragment_ids(self, history: History) -> set[int]:
-        """Returns the head's fragments that have a selected row."""
+        """Returns the head's fragments that may have a selected row."""
         fragments = history.fragments(history.head.version)
         return {
-            f.id
-            for f, offsets in zip(fragments, self._offsets_in(history.head, fragments), strict=True)
-            if offsets
+            fragment.id for fragment in self._statistics.candidates(history.head, fragments, self._conditions)
         }
 
-    def _differ(self, history: History, one: int, other: int) -> bool:
+    def count(self, history: History) -> int:
+        """Returns how many rows the head has selected."""
+        return sum(map(len, self._offsets(history.head, history.fragments(history.head.version)).values()))
+
+    def _changed_after(self, history: History, since: int) -> bool | None:
+        head = history.head.version
+        gone, _ = history.difference(since, head)
+        compactions = (
+            [step for step in history.all_steps(since) if step.effect is Effect.COMPACTED] if gone else []
+        )
+        # Other files are no change if the rows are the same from each compaction up to the next.
+        ends = [head, *(version for step in compactions for version in (step.after, step.before)), since]
+        stretches = [
+            self._differ(history, start, end) for end, start in zip(ends[::2], ends[1::2], strict=True)
+        ]
+        if not compactions or set(stretches) == {False}:
+            return stretches[0]
+        # A restore may have brought the old files back.
+        return self._differ(history, since, head) and (True if True in stretches else None)
+
+    def _were_added(self, history: History, since: Mark, version: int) -> bool | None:
+        """For a version that is gone: whether a later one has more of the rows. None unless rows were only added."""
+        dataset, after, commit = (
+            history.checkout(version),
+            history.fragments(version),
+            history.commit(version),
+        )
+        for fragments, compaction in ((after, None), (history.fragments_before(version), commit)):
+            if (
+                history.files_hash(version, (f for f in fragments if f.id <= since.last_fragment))
+                != since.files_hash
+            ):
+                continue
+            compacted = _added_offsets(compaction, since.last_fragment) if compaction else {}
+            if compacted is None:
+                return None
+            later = {f.id: compacted.get(f.files[0].path) for f in after if f.id > since.last_fragment}
+            unsure = [f for f in after if f.id in later and (later[f.id] is None or np.any(later[f.id]))]
+            return any(
+                (is_new := later[number]) is None or is_new[offsets].any()
+                for number, offsets in self._offsets(dataset, unsure).items()
+            )
+        return None
+
+    def _differ(self, history: History, one: int, other: int) -> bool | None:
         if one == other:
             return False
         if not (history.is_readable(one) and history.is_readable(other)):
+            return None
+        named = {*(self._selection.columns or ()), *self._within.columns}
+        earlier, later = (
+            {number: what for number, what in history.layout(version).items() if what[0][0] in named}
+            for version in (one, other)
+        )
+        if earlier != later:
             return True
-        datasets = history.checkout(one), history.checkout(other)
-        if self._layout(datasets[0]) != self._layout(datasets[1]):
-            return True
-        earlier, later = ({state_of(f): f for f in history.fragments(version)} for version in (one, other))
-        return self._contents(
-            datasets[0], [earlier[state] for state in earlier.keys() - later.keys()]
-        ) != self._contents(datasets[1], [later[state] for state in later.keys() - earlier.keys()])
+        ids = earlier.keys() if self._selection.columns is not None else None
+        gone, new = history.difference(one, other)
+        return self._contents(history.checkout(one), gone, ids) != self._contents(
+            history.checkout(other), new, ids
+        )
 
-    def _layout(self, dataset: lance.LanceDataset) -> object:
-        named = {*(self._selection.columns or ()), *self._selection.partition}
-        return {
-            number: what for number, what in layout_of(dataset.lance_schema).items() if what[0][0] in named
-        }
-
-    def _contents(self, dataset: lance.LanceDataset, fragments: Sequence[FragmentMetadata]) -> set[_Contents]:
-        columns = self._selection.columns
-        wanted = [f for f in dataset.lance_schema.fields() if columns is None or f.name() in columns]
-        ids = set[int]().union(*map(field_ids, wanted))
-        contents = set()
-        for fragment, offsets in zip(fragments, self._offsets_in(dataset, fragments), strict=True):
-            files = [
-                (f.path, sorted(ids.intersection(f.fields)))
-                for f in fragment.files
-                if not ids.isdisjoint(f.fields)
-            ]
-            if offsets:
-                contents.add((f"{fragment.id} {files} {fragment.overlays}", offsets))
+    def _contents(
+        self,
+        dataset: lance.LanceDataset,
+        fragments: Sequence[FragmentMetadata],
+        field_ids: Iterable[int] | None,
+    ) -> set[_Contents]:
+        fragments = self._statistics.candidates(dataset, fragments, self._conditions)
+        unread = [fragment for fragment in fragments if state_of(fragment) not in self._hashes]
+        offsets = self._offsets(dataset, unread)
+        for fragment in unread:
+            found = offsets.get(fragment.id)
+            self._hashes[state_of(fragment)] = (
+                b"" if found is None else hashlib.sha256(found.tobytes()).digest()
+            )
+        contents, ids = set(), None if field_ids is None else set(field_ids)
+        for fragment in fragments:
+            files = [(f.path, [n for n in f.fields if ids is None or n in ids]) for f in fragment.files]
+            if rows := self._hashes[state_of(fragment)]:
+                contents.add(
+                    (f"{fragment.id} {[file for file in files if file[1]]} {fragment.overlays}", rows)
+                )
         return contents
 
-    def _offsets_in(self, dataset: lance.LanceDataset, fragments: Sequence[FragmentMetadata]) -> list[bytes]:
-        selection, states = self._selection, list(map(state_of, fragments))
-        unread = {
-            f.id: state for f, state in zip(fragments, states, strict=True) if state not in self._offsets
-        }
-        found: defaultdict[int, list[np.ndarray]] = defaultdict(list)
-        if unread and set(selection.partition) <= set(dataset.schema.names):
-            scanner = dataset.scanner(
-                list(selection.partition),
-                selection.filter,
-                fragments=[fragment_at(dataset, number) for number in unread],
+    def _offsets(
+        self, dataset: lance.LanceDataset, fragments: Sequence[FragmentMetadata]
+    ) -> dict[int, Addresses]:
+        """Returns the selected rows of each fragment that has any."""
+        if not fragments or not set(self._within.columns) <= set(dataset.schema.names):
+            return {}
+        opened = [
+            fragment_at(dataset, f.id)
+            for f in self._statistics.candidates(dataset, fragments, self._conditions)
+        ]
+        found: defaultdict[int, list[Addresses]] = defaultdict(list)
+        try:
+            batches = dataset.scanner(
+                self._within.columns,
+                " AND ".join(self._selection.filters) or None,
+                fragments=opened,
                 with_row_address=True,
                 use_scalar_index=False,
                 use_stats=False,
-            )
-            for batch in scanner.to_batches():
-                addresses = addresses_of(
-                    batch[ADDRESS].filter(Partition(selection.partition).contains(batch))
-                )
+            ).to_batches()
+            for batch in batches if opened else ():
+                addresses = addresses_of(batch[ADDRESS].filter(self._within.contains(batch)))
                 for number in np.unique(addresses >> 32):
                     found[int(number)].append(addresses[addresses >> 32 == number] & OFFSET_MASK)
-        for number, state in unread.items():
-            offsets = b"".join(part.tobytes() for part in found[number])
-            self._offsets[state] = hashlib.sha256(offsets).digest() if offsets else b""
-        return [self._offsets[state] for state in states]
+        except ValueError as error:
+            if not lance_errors.is_invalid(error):
+                raise
+            # The filter does not fit this version's columns, so any row might count.
+            return {fragment.fragment_id: live_offsets(fragment) for fragment in opened}
+        return {number: np.concatenate(parts) for number, parts in found.items()}
+
+
+def _added_offsets(compaction: Commit, last_fragment: int) -> dict[str, np.ndarray] | None:
+    """Returns for each file that a compaction wrote which of its rows came from a fragment after `last_fragment`."""
+    found: dict[str, np.ndarray] = {}
+    for old, made in compaction.groups:
+        is_new = np.repeat([f.id > last_fragment for f in old], [f.num_rows for f in old])
+        ends = np.cumsum([fragment.physical_rows for fragment in made], dtype=np.int64)
+        if sum(f.physical_rows for f in made) != len(is_new) or any(
+            f.clustering_id is not None for f in made
+        ):
+            return None  # the rows are not in their old order
+        found |= {f.files[0].path: part for f, part in zip(made, np.split(is_new, ends[:-1]), strict=False)}
+    return found
 
 
 def any_row_changed(history: History, since: int) -> bool:

@@ -1,13 +1,14 @@
 """What a commit rests on: a store that refuses a second writer, and a conflict that Lance cannot miss."""
 
 import uuid
-from functools import cache
+from functools import cache, lru_cache
 from http import HTTPStatus
 
 import lance
 import pyarrow as pa
 
 from lance_late_fetch.errors import STORE_ERRORS, JobError
+from lance_late_fetch.spec.table import TableRef
 from lance_late_fetch.table import lance_errors, layout
 from lance_late_fetch.table.store import Store
 
@@ -33,8 +34,13 @@ def conflict_token() -> lance.InsertedRowsFilter:
 
 def require_atomic_commits(store: Store) -> None:
     """Commits one version of a scratch table twice. A store that takes both would lose commits."""
-    if store.is_local:
-        return
+    if not store.is_local:
+        _probe(store.table, tuple(store.options.items()))
+
+
+@lru_cache(1)  # a backfill needs to ask only once
+def _probe(table: TableRef, options: tuple[tuple[str, str], ...]) -> None:
+    store = Store(table, dict(options))
     create = lance.LanceOperation.Overwrite(pa.schema([("probe", pa.int8())]), [])
     with (
         store.child(layout.probe(uuid.uuid4().hex)).dropped_afterwards() as scratch,

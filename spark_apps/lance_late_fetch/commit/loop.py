@@ -14,6 +14,7 @@ from lance_late_fetch.commit.atomicity import conflict_token
 from lance_late_fetch.commit.receipt_log import Outcome, ReceiptLog
 from lance_late_fetch.commit.requirements import Requirement
 from lance_late_fetch.errors import Conflict, LateFetchError, StoreError, TransientError
+from lance_late_fetch.spec.reads import Reads
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.receipt_formats import Entry
 from lance_late_fetch.spec.scope import Scope
@@ -51,6 +52,14 @@ class Change(Protocol):
 
     @property
     def requirements(self) -> Sequence[Requirement]: ...
+
+    @property
+    def reads(self) -> Reads | None:
+        """What to record of the rows that it was made from."""
+
+    @property
+    def stable_row_ids(self) -> bool:
+        """For a table that it creates."""
 
     def build(self, head: lance.LanceDataset | None) -> Operation | None:
         """Returns the operation to commit on `head`. None asks for another round, after it has done other work."""
@@ -168,12 +177,16 @@ class _Loop:
 
     def _store_anew(self, read_version: int) -> None:
         change = self._change
-        self._entry = Entry(change.receipt, change.scope, read_version, next(iter(change.owned_files), None))
+        self._entry = Entry(
+            change.receipt, change.scope, read_version, next(iter(change.owned_files), None), change.reads
+        )
         self._log.store_entry(self._entry)
 
     def _send(self, transaction: lance.Transaction, retries: int) -> None:
         try:
-            self._store.commit(transaction, retries)
+            self._store.commit(
+                transaction, retries, stable_row_ids=self._change.stable_row_ids and not self._log.version
+            )
         except LateFetchError as error:
             self._may_be_in_flight |= not isinstance(error, Conflict)
             raise

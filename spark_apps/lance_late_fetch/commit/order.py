@@ -5,6 +5,7 @@ Two runs that start at the same moment may get one number. Then the first to com
 """
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -64,7 +65,8 @@ def _tickets(store: Store) -> list[Ticket]:
 
 def _remove_if_empty(store: Store) -> None:
     """Removes the folders that a ticket has left on a file system."""
-    if store.is_local:
+    if store.is_local and not Path(store.uri, layout.RECEIPTS).exists():
         with contextlib.suppress(OSError):
-            for folder in (layout.ORDER, layout.FOLDER, ""):
-                Path(store.uri, folder).rmdir()
+            for folder, _, _ in os.walk(Path(store.uri, layout.FOLDER), topdown=False):
+                Path(folder).rmdir()
+            Path(store.uri).rmdir()

@@ -4,9 +4,10 @@ An attempt stores its receipt before it commits, and again afterwards with the v
 of the manifest, which every reader loads, and out of the folders that Lance cleans.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Any
 
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.receipt_formats import Entry
@@ -51,7 +52,10 @@ class ReceiptLog:
         self.history: History | None = None
         #: Whether another attempt may be committing without the conflict token.
         self.is_contended = False
-        self._names: list[ReceiptName] = []
+        #: In the order of their runs.
+        self.names: list[ReceiptName] = []
+        self._by_run: dict[str | None, list[ReceiptName]] = {}
+        self._copies: Mapping[str, Mapping[str, Any]] = {}
         self._completed: dict[str, Entry] = {}
         self._paths: dict[str, str] = {}
         self.refresh()
@@ -62,15 +66,18 @@ class ReceiptLog:
         paths = self.store.list(layout.RECEIPTS)
         self.history = None if head is None else History(self.store, head, self.history)
         self.is_contended = any(map(layout.is_contention_marker, paths))
-        self._names = sorted(ReceiptName.parse(path) for path in paths if path.endswith(".json"))
+        self.names = sorted(ReceiptName.parse(path) for path in paths if path.endswith(".json"))
+        self._by_run = {}
+        for name in self.names:
+            self._by_run.setdefault(name.run_key, []).append(name)
         # A later release that writes here would have written the newest receipt, or one with a name unlike ours.
-        of_format_1 = [name for name in self._names if name.run_key and not name.scope_tag]
+        of_format_1 = [name for name in self.names if name.run_key and not name.scope_tag]
         unlike = [
             name
-            for name in self._names
+            for name in self.names
             if not name.run_key or (name.scope_tag and not is_known_tag(name.scope_tag))
         ]
-        self._read([*self._names[-1:], *of_format_1[-1:], *unlike])
+        self._read([*self.names[-1:], *of_format_1[-1:], *unlike])
 
     @property
     def version(self) -> int:
@@ -85,18 +92,18 @@ class ReceiptLog:
 
     def entries(self, wanted: Callable[[ReceiptName], bool] = lambda _: True) -> list[Entry]:
         """Returns the entries in the order of their runs."""
-        return self._read([name for name in self._names if wanted(name)])
+        return self._read([name for name in self.names if wanted(name)])
 
     def newest_first(self, wanted: Callable[[ReceiptName], bool]) -> Iterator[Entry]:
         """Yields the entries in reverse order, and reads few more than the caller takes."""
-        names, count = [name for name in self._names if wanted(name)], _FIRST_READ
+        names, count = [name for name in self.names if wanted(name)], _FIRST_READ
         while names:
             yield from reversed(self._read(names[-count:]))
             names, count = names[:-count], 2 * count
 
     def receipt_of(self, run_key: str) -> Receipt | None:
         """Returns the receipt of whichever try of a run has a commit that stands."""
-        settled = map(self.settle, self.entries(lambda name: name.run_key == run_key))
+        settled = map(self.settle, self._read(self._by_run.get(run_key, ())))
         return next((each.receipt for each in settled if each.outcome is Outcome.COMMITTED), None)
 
     def published(self, *, or_may_have: bool = False) -> list[Receipt]:
@@ -132,10 +139,15 @@ class ReceiptLog:
         return self._paths.get(entry.receipt.attempt_id) or ReceiptName.of(entry).path
 
     def _read(self, names: Sequence[ReceiptName]) -> list[Entry]:
+        return list(self.read(names).values())
+
+    def read(self, names: Sequence[ReceiptName]) -> dict[ReceiptName, Entry]:
+        """Returns the entries of these names, but for any that has been withdrawn."""
+
         def read(path: str) -> Entry | None:
             if path in self._completed:
                 return self._completed[path]
-            if (data := self.store.read_json(path)) is None:
+            if (data := self._copies.get(path) or self.store.read_json(path)) is None:
                 return None
             entry = Entry.from_json(data)
             self._paths[entry.receipt.attempt_id] = path
@@ -143,7 +155,23 @@ class ReceiptLog:
                 self._completed[path] = entry
             return entry
 
-        return [entry for entry in self.store.each(read, [name.path for name in names]) if entry]
+        unread = [
+            name.path for name in names if name.path not in self._completed and name.path not in self._copies
+        ]
+        fetched = dict(zip(unread, self.store.each(read, unread), strict=True))
+        entries = ((name, fetched[name.path] if name.path in fetched else read(name.path)) for name in names)
+        return {name: entry for name, entry in entries if entry}
+
+    def copies(self, attempt_ids: Collection[str]) -> dict[str, dict[str, Any]]:
+        """Returns the completed receipts of these attempts, for `preload`. Such a receipt never changes."""
+        known = {
+            **self._copies,
+            **{path: entry.to_json() for path, entry in self._completed.items() if path not in self._copies},
+        }
+        return {path: dict(data) for path, data in known.items() if data["attempt_id"] in attempt_ids}
+
+    def preload(self, copies: Mapping[str, Mapping[str, Any]]) -> None:
+        self._copies = copies
 
 
 def _find_commit(entry: Entry, history: History) -> Settled:

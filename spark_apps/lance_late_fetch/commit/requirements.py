@@ -4,16 +4,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from lance_late_fetch.changes.changed_rows import SelectedRows, Selection
+from lance_late_fetch.changes.changed_rows import SelectedRows
 from lance_late_fetch.commit.order import is_later
 from lance_late_fetch.commit.receipt_log import Outcome, ReceiptLog
-from lance_late_fetch.errors import RowsChanged, Superseded
+from lance_late_fetch.errors import LateFetchError, Superseded
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.scope import Scope, covers, may_overlap, overlaps
 from lance_late_fetch.spec.table import folder_of
-from lance_late_fetch.table.pins import is_same_table, open_pinned
+from lance_late_fetch.table.history import Mark
+from lance_late_fetch.table.pins import is_same_table
 from lance_late_fetch.table.store import Store
 
 
@@ -45,7 +46,8 @@ class NoLaterRun:
                 raise Superseded(
                     f"Superseded: {other.author}, which started later ({other.started_at}), "
                     f"{'has' if outcome is Outcome.COMMITTED else 'may have'} published {other.subject} of "
-                    f"{log.store.uri}. Nothing was changed. To replace those rows, clear the task or start a new run."
+                    f"{log.store.uri}. Nothing was changed. To replace those rows, clear the task or start a new run.",
+                    _partitions_of(entry.scope),
                 )
 
 
@@ -74,27 +76,26 @@ class NoNewerInput:
                     f"Superseded: {entry.receipt.author} has published {entry.receipt.subject} of {log.store.uri} "
                     f"from version {later.version} of {pin.uri}, and this run reads the older version "
                     f"{pin.version}. Nothing was changed. To publish from the latest version, pin anew. To "
-                    "put the older rows there, clear this task, or give the version to the pin."
+                    "put the older rows there, clear this task, or give the version to the pin.",
+                    _partitions_of(entry.scope),
                 )
 
 
 class RowsUnchanged:
-    """Rows that the run has read from its own target, or will replace there, are as they were at the pin."""
+    """Rows that the run has read from its own target, or will replace there, are as they were at a version."""
 
-    def __init__(self, pin: Pin, selections: Sequence[Selection], what: str) -> None:
-        self._pin, self._what, self._checked = pin, what, pin.version
-        self._rows = [SelectedRows(selection) for selection in selections]
+    def __init__(self, since: Mark, rows: Sequence[SelectedRows], error: LateFetchError) -> None:
+        self._checked, self._rows, self._error = since, rows, error
 
     def check(self, log: ReceiptLog) -> set[int]:
-        if self._checked == self._pin.version:
-            open_pinned(self._pin, log.store)
         history = log.history
-        if history is None or any(rows.changed(history, self._checked) for rows in self._rows):
-            raise RowsChanged(
-                f"{log.store.uri} is both source and target, and {self._what} have changed since version "
-                f"{self._pin.version} was pinned. Nothing was published. Pin anew by clearing the snapshot task."
-            )
-        self._checked = history.head.version
+        if history is None:
+            if self._checked.version:
+                raise self._error
+            return set()
+        if any(rows.changed(history, self._checked) is not False for rows in self._rows):
+            raise self._error
+        self._checked = history.mark
         return set[int]().union(*(rows.fragment_ids(history) for rows in self._rows))
 
 
@@ -107,6 +108,11 @@ def in_order(job: Job, scope: Scope, sources: Mapping[str, Store]) -> list[Requi
         NoLaterRun(job.draft_receipt(), scope),
         NoNewerInput(scope, [] if job.attempt.is_cleared else unchosen),
     ]
+
+
+def _partitions_of(scope: Scope) -> Sequence[Mapping[str, str | None]]:
+    """A scope that names no partitions may have rows in any."""
+    return getattr(scope, "partitions", [{}])
 
 
 def _later_pin(mine: Pin, store: Store, other: Receipt) -> Pin | None:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 
 import lance
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -80,6 +79,9 @@ def stage(mode: AddColumns, staging: Staging) -> "ColumnChange":
 class ColumnChange:
     """Gives each fragment that has chosen rows a new data file with the columns."""
 
+    reads = None
+    stable_row_ids = False
+
     def __init__(self, staging: Staging, values: Table, columns: list[str]) -> None:
         (self._pinned,) = staging.sources.values()
         self._staging, self._values, self._columns = staging, values, columns
@@ -141,8 +143,7 @@ class ColumnChange:
         merge = ColumnMerge(
             self._pinned, Table(pin_of(head, store), store), self._values, tuple(self._columns), inputs, moved
         )
-        groups = np.array_split(sorted(fragment_ids), min(self._staging.cores, len(fragment_ids)))
-        for part in self._staging.map(
-            merge.into, [g.tolist() for g in groups], "Merge the columns into their fragments"
+        for part in self._staging.spread(
+            merge.into, sorted(fragment_ids), "Merge the columns into their fragments"
         ):
             self._merged |= {merged.fragment_id: merged for merged in part}

@@ -5,10 +5,17 @@ from typing import Any, Protocol
 
 from lance_late_fetch.commit.loop import Change
 from lance_late_fetch.commit.receipt_log import ReceiptLog
-from lance_late_fetch.modes import add_columns, increment, overwrite, replace
+from lance_late_fetch.modes import add_columns, dynamic, increment, overwrite, replace
 from lance_late_fetch.modes.staging import Staging
 from lance_late_fetch.spec.job import Job
-from lance_late_fetch.spec.modes import AddColumns, AddIncrement, Mode, Overwrite, ReplacePartition
+from lance_late_fetch.spec.modes import (
+    AddColumns,
+    AddIncrement,
+    Mode,
+    Overwrite,
+    ReplaceDynamic,
+    ReplacePartition,
+)
 from lance_late_fetch.table.store import Store
 
 
@@ -22,6 +29,7 @@ class ModeModule(Protocol):
 
 _MODULES: dict[type[Mode], ModeModule] = {
     ReplacePartition: replace,
+    ReplaceDynamic: dynamic,
     Overwrite: overwrite,
     AddIncrement: increment,
     AddColumns: add_columns,

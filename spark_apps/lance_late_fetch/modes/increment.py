@@ -13,7 +13,7 @@ from lance_late_fetch.commit.order import take_place
 from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import JobError, TransientError
 from lance_late_fetch.modes.next_increment import next_increment
-from lance_late_fetch.modes.rows import RowChange, own_reads, remover_for, stage_rows
+from lance_late_fetch.modes.rows import RowChange, match_rows, own_reads, remover_for, write_rows
 from lance_late_fetch.modes.series import SeriesAt
 from lance_late_fetch.modes.staging import Staging
 from lance_late_fetch.reading.addresses import live_rows
@@ -55,7 +55,7 @@ def prepare(mode: AddIncrement, job: Job, sources: Mapping[str, Store], log: Rec
     mode = replace(mode, increment=plan.increment, is_vouched_for=plan.is_vouched_for)
     # A new place for each try, because increments are ordered by their commits.
     attempt = take_place(target, job.attempt, anew=True)
-    narrowed = Job(query, replace(job.target, mode=mode), attempt)
+    narrowed = replace(job, query=query, target=replace(job.target, mode=mode), attempt=attempt)
     if not has_rows:
         require_atomic_commits(target)
         commit(target, _NoRows(*_particulars(mode, narrowed.draft_receipt())))
@@ -71,10 +71,11 @@ def prepare(mode: AddIncrement, job: Job, sources: Mapping[str, Store], log: Rec
 
 def stage(mode: AddIncrement, staging: Staging) -> RowChange:
     assert mode.increment is not None, "The runner has prepared the job"
-    destination, staged = stage_rows(staging, mode, {COLUMN: mode.increment.key}, own_column=COLUMN)
-    remover = remover_for(staging, destination) if mode.increment.is_repeat else None
+    destination, transform = match_rows(staging, mode, {COLUMN: mode.increment.key}, own_column=COLUMN)
+    staged = write_rows(staging, destination, transform)
+    remover = remover_for(staging, destination, destination.partition) if mode.increment.is_repeat else None
     receipt, scope, requirements = _particulars(mode, staging.receipt())
-    reads = own_reads(staging, destination if remover else None)
+    reads = own_reads(staging, destination.partition if remover else None)
     return RowChange(destination, staged, receipt, scope, [*requirements, *reads], remover, mode.allow_empty)
 
 
@@ -96,6 +97,8 @@ class _NoRows:
     scope: IncrementScope
     requirements: list[SeriesAt]
     owned_files: tuple[str, ...] = ()
+    reads: None = None
+    stable_row_ids: bool = False
 
     def build(self, head: lance.LanceDataset | None) -> lance.LanceOperation.Update:
         if head is None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from lance_late_fetch.commit.order import take_place
 from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.commit.requirements import in_order
-from lance_late_fetch.modes.rows import RowChange, own_reads, remover_for, stage_rows
+from lance_late_fetch.modes.rows import RowChange, match_rows, own_reads, remover_for, write_rows
 from lance_late_fetch.modes.staging import Staging
 from lance_late_fetch.reading.partition import partition_in
 from lance_late_fetch.spec.job import Job
@@ -36,9 +36,15 @@ def take_turn(
 
 
 def replacement(mode: WritesRows, values: Mapping[str, PartitionValue], staging: Staging) -> RowChange:
-    destination, staged = stage_rows(staging, mode, values)
-    remover, scope = remover_for(staging, destination), PartitionScope(destination.partition.text)
+    destination, transform = match_rows(staging, mode, values)
+    staged = write_rows(staging, destination, transform)
+    remover, scope = (
+        remover_for(staging, destination, destination.partition),
+        PartitionScope(destination.partition.text),
+    )
     stores = {name: source.store for name, source in staging.sources.items()}
-    requirements = [*in_order(staging.job, scope, stores), *own_reads(staging, destination)]
+    requirements = [*in_order(staging.job, scope, stores), *own_reads(staging, destination.partition)]
     receipt = replace(staging.receipt(), partition=destination.partition.text)
-    return RowChange(destination, staged, receipt, scope, requirements, remover, mode.allow_empty)
+    return RowChange(
+        destination, staged, receipt, scope, requirements, remover, mode.allow_empty, staging.reads()
+    )

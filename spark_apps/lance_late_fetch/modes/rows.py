@@ -2,52 +2,69 @@
 
 import copy
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import lance
 import pyarrow as pa
 from lance.fragment import FragmentMetadata
 
-from lance_late_fetch.changes.changed_rows import Selection
+from lance_late_fetch.arrow.schemas import parse_schema
+from lance_late_fetch.changes.changed_rows import SelectedRows
 from lance_late_fetch.commit.atomicity import require_atomic_commits
 from lance_late_fetch.commit.loop import Operation, delete_staged
 from lance_late_fetch.commit.requirements import Requirement, RowsUnchanged
-from lance_late_fetch.errors import JobError, TransientError
+from lance_late_fetch.errors import ComputeAgain, JobError, RowsChanged, TransientError
 from lance_late_fetch.modes.staging import Staging
+from lance_late_fetch.reading.assemble import Rows
+from lance_late_fetch.reading.partition import RowsByValue
 from lance_late_fetch.spec.modes import WritesRows
+from lance_late_fetch.spec.reads import Reads, Selection
 from lance_late_fetch.spec.receipt import Receipt, size_text
 from lance_late_fetch.spec.scope import Scope
-from lance_late_fetch.spec.values import PartitionValue, partition_label
+from lance_late_fetch.spec.values import PartitionValue
 from lance_late_fetch.table.fields import Layout, layout_of
+from lance_late_fetch.table.history import Mark
 from lance_late_fetch.table.pins import is_one_table
 from lance_late_fetch.writing.destination import Destination, match_columns
-from lance_late_fetch.writing.fragments import Staged, require_rows, write_files
+from lance_late_fetch.writing.fragments import Staged, empty_fragment, require_rows, write_files
 from lance_late_fetch.writing.new_columns import add_columns, unmarking_on_success
-from lance_late_fetch.writing.removal import Removal, Remover
+from lance_late_fetch.writing.removal import Removal, Remover, plan_share
 from lance_late_fetch.writing.scratch import scratch_table, staged_table
 from lance_late_fetch.writing.transform import with_known_types
 
 log = logging.getLogger(__name__)
 
-_FRAGMENTS_PER_TASK = 500
+_MOST_FRAGMENTS_FOR_THE_DRIVER = 1000
 
 
-def stage_rows(
+def match_rows(
     staging: Staging, mode: WritesRows, partition: Mapping[str, PartitionValue], own_column: str | None = None
-) -> tuple[Destination, list[Staged]]:
-    """Writes the result for a partition of the target, and runs the checks on it."""
+) -> tuple[Destination, Callable[[Rows], Rows] | None]:
+    """Returns where the result goes, for a partition of the target, and the transform to run on its way there."""
     schema, transform, target = staging.schema, None, staging.target
     if staging.transform:
-        head = target.open()
-        fields = with_known_types(
-            staging.shape(), None if head is None else head.schema, staging.transform.name
-        )
+        head, declared = target.open(), mode.new_table and mode.new_table.schema
+        stored = head.schema if head is not None else parse_schema(declared) if declared else None
+        fields = with_known_types(staging.shape(), stored, staging.transform.name)
         schema, transform = pa.schema(fields), partial(staging.transform.apply, fields=fields)
     destination = match_columns(
-        schema, target, partition, merge_schema=mode.merge_schema, own_column=own_column
+        schema,
+        target,
+        partition,
+        merge_schema=mode.merge_schema,
+        own_column=own_column,
+        new_table=mode.new_table,
     )
+    return destination, transform
+
+
+def write_rows(
+    staging: Staging, destination: Destination, transform: Callable[[Rows], Rows] | None
+) -> list[Staged]:
+    """Writes the result, and runs the checks on it."""
+    target = staging.target
     require_atomic_commits(target)
     staged = staging.write(destination, transform)
     if staging.job.target.checks:
@@ -60,36 +77,51 @@ def stage_rows(
     rows, size = sum(task.rows for task in staged), sum(task.written_bytes for task in staged)
     log.info("Wrote %s rows, %s. Committing.", f"{rows:,}", size_text(size))
     staging.cleanup.enter_context(unmarking_on_success(target, destination.additions))
-    return destination, staged
+    return staged
 
 
-def remover_for(staging: Staging, destination: Destination) -> Remover:
-    """Returns what finds the partition's rows. In a large target, the executors search for them first."""
-    remover = Remover(staging.target, destination.partition)
-    columns = destination.partition.values.keys()
-    if destination.exists and columns and columns.isdisjoint(field.name for field in destination.additions):
-        tasks = min(staging.cores, len(staging.target.head().fragment_ids()) // _FRAGMENTS_PER_TASK)
-        if tasks >= 2:
-            for planned in staging.map(
-                partial(remover.plan_share, tasks), range(tasks), "Find the rows to replace"
-            ):
+def remover_for(staging: Staging, destination: Destination, rows: RowsByValue) -> Remover:
+    """Returns what finds the rows to replace. In a large target, the executors search for them first."""
+    remover = Remover(staging.target, rows, staging.statistics.of(staging.target))
+    if (
+        destination.exists
+        and rows.columns
+        and set(rows.columns).isdisjoint(f.name for f in destination.additions)
+    ):
+        with staging.target.access("read"):
+            ids = [fragment.id for fragment in remover.candidates(staging.target.head(), staging.spread)]
+        if len(ids) > _MOST_FRAGMENTS_FOR_THE_DRIVER:
+            for planned in staging.spread(partial(plan_share, staging.target, rows), ids):
                 remover.planned |= planned
     return remover
 
 
-def own_reads(staging: Staging, replaced: Destination | None) -> list[Requirement]:
+def own_reads(staging: Staging, replaced: RowsByValue | None) -> list[Requirement]:
     """Returns the requirements of a run that reads its own target: those rows must not have changed."""
-    requirements: list[Requirement] = []
+    target, requirements = staging.target, list[Requirement]()
+    statistics, selections = staging.statistics.of(target), staging.selections()
     for name, source in staging.sources.items():
-        if is_one_table(source.store, staging.target):
-            if replaced:
-                what = f"the rows to replace ({partition_label(replaced.partition.text) or 'all rows'})"
-                requirements.append(
-                    RowsUnchanged(source.pin, [Selection(partition=replaced.partition.values)], what)
-                )
+        pin, read = (
+            source.pin,
+            [SelectedRows(selection, statistics) for selection in selections.get(name, ())],
+        )
+        if name == staging.job.query.target_as:
+            since = Mark(pin.version, pin.commit_id) if source.store == target else Mark(0, None)
             requirements.append(
-                RowsUnchanged(source.pin, staging.reads(name), f"the rows that the query read as {name!r}")
+                RowsUnchanged(
+                    since, read, ComputeAgain(f"Rows that the query read as {name!r} have changed.")
+                )
             )
+        elif is_one_table(source.store, target):
+            parts = (
+                {"the rows to replace": [SelectedRows(Selection(), statistics, replaced)]} if replaced else {}
+            )
+            for what, rows in (*parts.items(), (f"the rows that the query read as {name!r}", read)):
+                error = RowsChanged(
+                    f"{target.uri} is both source and target, and {what} have changed since version {pin.version} "
+                    "was pinned. Nothing was published. Clear the snapshot task to pin anew, or use target_as."
+                )
+                requirements.append(RowsUnchanged(Mark(pin.version, pin.commit_id), rows, error))
     return requirements
 
 
@@ -105,6 +137,7 @@ class RowChange:
     requirements: Sequence[Requirement]
     remover: Remover | None
     allow_empty: bool
+    reads: Reads | None = None
 
     def __post_init__(self) -> None:
         require_rows(self.receipt.rows, sum(task.rows for task in self.staged))
@@ -112,6 +145,10 @@ class RowChange:
     @property
     def owned_files(self) -> list[str]:
         return [file.path for task in self.staged for file in task.files]
+
+    @property
+    def stable_row_ids(self) -> bool:
+        return self.destination.stable_row_ids
 
     def build(self, head: lance.LanceDataset | None) -> Operation | None:
         if head is None:
@@ -127,7 +164,7 @@ class RowChange:
                 raise self._columns_changed()
             return None
         fragments = self._fragments_for(layout, head.schema)
-        removal = self.remover.plan(head.get_fragments()) if self.remover else Removal([], [], 0)
+        removal = self.remover.plan(head) if self.remover else Removal([], [], 0)
         if removal.rows and not fragments and not self.allow_empty:
             raise JobError(
                 f"The result is empty, and publishing it would remove {removal.rows:,} rows "
@@ -139,12 +176,11 @@ class RowChange:
         destination = self.destination
         if destination.exists:
             raise TransientError(f"{destination.store.uri} was dropped while this run was writing.")
-        if not self.owned_files:  # no file fixes the file version, so it will be the newest
-            destination = replace(destination, file_version=None)
         _, schema = write_files([], destination)
-        return lance.LanceOperation.Overwrite(
-            schema, self._fragments_for(layout_of(schema), schema.to_pyarrow())
-        )
+        fragments = self._fragments_for(layout_of(schema), schema.to_pyarrow())
+        if not fragments and destination.file_version:
+            fragments = [empty_fragment(destination)]
+        return lance.LanceOperation.Overwrite(schema, fragments)
 
     def _fragments_for(self, layout: Layout, schema: pa.Schema) -> list[FragmentMetadata]:
         """Returns the staged fragments if they fit a table. Its other columns must be nullable: they read as null."""

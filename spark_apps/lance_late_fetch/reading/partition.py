@@ -1,9 +1,10 @@
 """The rows that a run replaces. They are found by comparing values in Arrow, so no filter text is built."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import reduce
+from functools import cached_property, reduce
 
 import lance
 import numpy as np
@@ -12,28 +13,85 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import types
 
-from lance_late_fetch.arrow.cast import conform
+from lance_late_fetch.arrow.cast import conform, conform_column
 from lance_late_fetch.arrow.types import is_text, plain_type
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.addresses import ADDRESS, OFFSET_MASK, addresses_of
-from lance_late_fetch.spec.values import PartitionValue, partition_text
+from lance_late_fetch.reading.conditions import Condition, is_comparable, one_of
+from lance_late_fetch.spec.values import PartitionText, PartitionValue, partition_text
 from lance_late_fetch.table.columns import find_name
 
 
+class RowsByValue(ABC):
+    """Rows that are named by their values in some columns."""
+
+    @property
+    @abstractmethod
+    def columns(self) -> list[str]: ...
+
+    @property
+    @abstractmethod
+    def conditions(self) -> list[Condition]:
+        """What holds of each of the rows."""
+
+    @abstractmethod
+    def contains(self, batch: pa.RecordBatch) -> pa.Array:
+        """Returns for each row of a batch whether it is one of them."""
+
+    def offsets_in(self, fragment: lance.LanceFragment) -> NDArray[np.int64]:
+        """Returns the offsets of those that are live in a fragment."""
+        batches = fragment.to_batches(columns=self.columns, with_row_address=True)
+        found = [addresses_of(batch[ADDRESS].filter(self.contains(batch))) for batch in batches]
+        return np.asarray(np.concatenate([np.empty(0, np.int64), *found]) & OFFSET_MASK)
+
+
+@dataclass(frozen=True, eq=False)
+class Partitions(RowsByValue):
+    """Several partitions, one in each row of a table."""
+
+    keys: pa.Table
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.keys.column_names)
+
+    @cached_property
+    def conditions(self) -> list[Condition]:
+        return [one_of(name, self.keys[name].combine_chunks()) for name in self.columns]
+
+    @property
+    def texts(self) -> list[PartitionText]:
+        return [{name: _text(value) for name, value in row.items()} for row in self.keys.to_pylist()]
+
+    def contains(self, batch: pa.RecordBatch) -> pa.Array:
+        # Each column in turn refines a number that the keys and the rows share if they are equal so far.
+        count, numbers = len(self.keys), np.zeros(len(self.keys) + batch.num_rows, np.int64)
+        for name, keys in zip(self.columns, self.keys.columns, strict=True):
+            values = pa.concat_arrays([keys.combine_chunks(), conform(batch[name], keys.type)])
+            codes = values.dictionary_encode(null_encoding="encode").indices.to_numpy()
+            numbers = np.unique(numbers * len(values) + codes, return_inverse=True)[1]
+        return pa.array(np.isin(numbers[count:], numbers[:count]))
+
+
 @dataclass(frozen=True)
-class Partition:
+class Partition(RowsByValue):
     """Column → value, in the column's type. With no column, it is the whole table."""
 
     values: Mapping[str, pa.Scalar]
 
     @property
-    def text(self) -> dict[str, str | None]:
-        return {
-            column: str(value.as_py()) if value.is_valid else None for column, value in self.values.items()
-        }
+    def columns(self) -> list[str]:
+        return list(self.values)
+
+    @cached_property
+    def conditions(self) -> list[Condition]:
+        return [one_of(name, pa.repeat(value, 1)) for name, value in self.values.items()]
+
+    @property
+    def text(self) -> PartitionText:
+        return {column: _text(value.as_py()) for column, value in self.values.items()}
 
     def contains(self, batch: pa.RecordBatch) -> pa.Array:
-        """Returns for each row whether it is in the partition."""
         columns = [(conform(batch[name], value.type), value) for name, value in self.values.items()]
         tests = [
             pc.equal(array, value).fill_null(False) if value.is_valid else array.is_null()
@@ -50,11 +108,12 @@ class Partition:
                 "replaces. Filter the query to the partition, or leave its columns out of the result."
             )
 
-    def offsets_in(self, fragment: lance.LanceFragment) -> NDArray[np.int64]:
-        """Returns the offsets of the partition's live rows."""
-        batches = fragment.to_batches(columns=list(self.values), with_row_address=True)
-        found = [addresses_of(batch[ADDRESS].filter(self.contains(batch))) for batch in batches]
-        return np.asarray(np.concatenate([np.empty(0, np.int64), *found]) & OFFSET_MASK)
+
+def distinct_rows(batch: pa.RecordBatch, columns: pa.Schema) -> tuple[pa.Table, list[int]]:
+    """Returns each combination of values that a batch has in these columns, and how many rows have it."""
+    arrays = {str(at): conform_column(batch[field.name], field) for at, field in enumerate(columns)}
+    groups = pa.table(arrays).group_by(list(arrays), use_threads=False).aggregate([([], "count_all")])
+    return groups.select(list(arrays)).rename_columns(columns.names), groups["count_all"].to_pylist()
 
 
 def partition_in(schema: pa.Schema, values: Mapping[str, PartitionValue]) -> Partition | None:
@@ -74,14 +133,18 @@ def natural_type(column: str, value: PartitionValue) -> pa.DataType:
     return pa.scalar(value).type
 
 
-def typed_value(value: PartitionValue, field: pa.Field) -> pa.Scalar:
-    kind = plain_type(field.type)
-    tests = is_text, types.is_integer, types.is_boolean, types.is_date, types.is_timestamp
-    if not any(test(kind) for test in tests):
+def partition_type(field: pa.Field) -> pa.DataType:
+    """Returns the type in which a partition column's values are compared."""
+    if not is_comparable(field.type):
         raise JobError(
             f"Partition column {field.name!r} is {field.type}. "
             "Partition by a string, integer, boolean, date or timestamp column."
         )
+    return plain_type(field.type)
+
+
+def typed_value(value: PartitionValue, field: pa.Field) -> pa.Scalar:
+    kind = partition_type(field)
     text = partition_text(value)
     if text is None:
         return pa.scalar(None, kind)
@@ -100,6 +163,10 @@ def typed_value(value: PartitionValue, field: pa.Field) -> pa.Scalar:
         raise JobError(
             f"{value!r} is no value of partition column {field.name!r} ({kind}): {error}"
         ) from None
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)
 
 
 def _moment(text: str) -> datetime:

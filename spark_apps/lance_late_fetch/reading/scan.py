@@ -89,6 +89,8 @@ class Scan:
     largest_row: int
     #: None uses no index at all. An index that an old release of Lance has damaged hides rows.
     ignored_indexes: tuple[str, ...] | None = None
+    #: The only fragments that may pass the filter, if that is known.
+    fragment_ids: tuple[int, ...] | None = None
 
     @property
     def schema(self) -> pa.Schema:
@@ -144,6 +146,9 @@ class Scan:
 
     def _light_batches(self, task: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
         dataset, (ids, rows) = self.table.open(), self.table.fragment_rows()
+        if self.fragment_ids is not None:
+            wanted = np.isin(ids, self.fragment_ids)
+            ids, rows = ids[wanted], rows[wanted]
         counts = -(-rows // self.piece_rows)
         ends = np.cumsum(counts)
         # Pieces are dealt out in turn, so that the few fragments that a filter keeps spread over the tasks.

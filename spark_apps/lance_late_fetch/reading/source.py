@@ -12,7 +12,9 @@ import pyarrow as pa
 from lance_late_fetch.arrow.types import survives_spark
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.addresses import ADDRESS, live_rows
+from lance_late_fetch.reading.conditions import conditions_in
 from lance_late_fetch.reading.fetch import ColumnReader, fetch_batches
+from lance_late_fetch.reading.statistics import FEWEST_FILES, Spread, Statistics
 from lance_late_fetch.reading.survey import survey
 from lance_late_fetch.spec.measurements import Files
 from lance_late_fetch.spec.pin import Pin
@@ -89,21 +91,34 @@ class Column:
 
 
 class Source:
-    def __init__(self, name: str, table: Table) -> None:
+    def __init__(self, name: str, table: Table, statistics: Statistics | None = None) -> None:
         self.name, self.table = name, table
+        # An increment reads few files, each of them once.
+        self._statistics = statistics.of(table.store) if statistics and table.added is None else None
         dataset = open_pinned(table.pin, table.store)
         self.metadata: dict[bytes, bytes] = dataset.schema.metadata or {}
         require_distinct_ids(dataset, table.pin.uri)
         rows = live_rows(dataset, table.added)
-        self.fragments, self.rows = list(rows), sum(rows.values())
+        self._rows, self.fragments, self.rows = rows, list(rows), sum(rows.values())
         with table.store.access("read"):
-            widths = survey(dataset, table.store, self.fragments)
+            widths = survey(dataset, table.store, self.fragments, self._statistics)
         self.columns = {
             field.name: Column(
                 name, field, (width := widths[field.name]).average, width.is_heavy, width.is_uneven
             )
             for field in dataset.schema
         }
+
+    def rows_by_fragment(self, filters: Sequence[str], spread: Spread | None = None) -> dict[int, int] | None:
+        """Returns the live rows of each fragment that may pass the filters. None if no fragment can be left out."""
+        conditions = conditions_in(filters)
+        if self._statistics is None or not conditions or len(self.fragments) < FEWEST_FILES:
+            return None
+        rows = {fragment.fragment_id: count for fragment, count in self._rows.items()}
+        kept = self._statistics.candidates(
+            self.table.open(), [f.metadata for f in self.fragments], conditions, spread
+        )
+        return {fragment.id: rows[fragment.id] for fragment in kept} if len(kept) < len(rows) else None
 
     def variant(self, name: str, always_heavy: Iterable[str]) -> "Source":
         """Returns the same source under a name, with some columns counted as heavy whatever their size."""

@@ -4,7 +4,7 @@ The page index of every data file is read. Values are read only from the few pag
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import lance
 import numpy as np
@@ -15,7 +15,10 @@ from lance_late_fetch.reading.addresses import Addresses, live_offsets
 from lance_late_fetch.reading.fetch import BATCH_BYTES, ColumnReader, fetch_batches
 from lance_late_fetch.reading.page_index import DataFiles, Page, read_pages
 from lance_late_fetch.reading.row_sizes import dictionary_bytes, is_compressed_by_value, is_narrow
-from lance_late_fetch.table.fields import column_ids
+from lance_late_fetch.reading.statistics import FEWEST_FILES, TableStatistics
+from lance_late_fetch.spec.hashing import digest
+from lance_late_fetch.table.fields import column_ids, layout_of
+from lance_late_fetch.table.fragments import state_of
 from lance_late_fetch.table.store import Store
 
 HEAVY_BYTES = 256
@@ -54,9 +57,43 @@ class _Part:
 
 
 def survey(
+    dataset: lance.LanceDataset,
+    store: Store,
+    fragments: Sequence[lance.LanceFragment],
+    statistics: TableStatistics | None = None,
+) -> dict[str, Width]:
+    """Returns the width of each column, in these fragments. It reads only those that `statistics` lacks."""
+    if statistics is None or len(fragments) < FEWEST_FILES:
+        return _survey(dataset, store, fragments)
+    columns = digest(list(map(str, layout_of(dataset.lance_schema).items())))
+    known, keys = statistics.widths, [digest(state_of(f.metadata, with_deletions=False)) for f in fragments]
+    seen = set(known["fragments"]) if known.get("columns") == columns else set()
+    if 2 * len(seen.intersection(keys)) <= len(seen):  # it is mostly of files that are gone
+        seen = set()
+    new = [fragment for key, fragment in zip(keys, fragments, strict=True) if key not in seen]
+    widths = {name: Width(*width) for name, width in known["widths"].items()} if seen else {}
+    if new:
+        rows, new_rows = (sum(fragment.physical_rows for fragment in some) for some in (fragments, new))
+        widths = {
+            name: _merged(widths[name], rows - new_rows, width, new_rows) if seen else width
+            for name, width in _survey(dataset, store, new).items()
+        }
+        kept = {name: astuple(width) for name, width in widths.items()}
+        statistics.remember_widths(dataset, {"columns": columns, "fragments": keys, "widths": kept})
+    return widths
+
+
+def _merged(old: Width, old_rows: int, new: Width, new_rows: int) -> Width:
+    average = (old.average * old_rows + new.average * new_rows) / (old_rows + new_rows)
+    has_cluster = new.is_heavy and (new.average <= HEAVY_BYTES or new.average * new_rows > _HEAVY_PAGE_BYTES)
+    return Width(
+        average, old.is_heavy or has_cluster or average > HEAVY_BYTES, old.is_uneven or new.is_uneven
+    )
+
+
+def _survey(
     dataset: lance.LanceDataset, store: Store, fragments: Sequence[lance.LanceFragment]
 ) -> dict[str, Width]:
-    """Returns the width of each column, in these fragments."""
     fields, files = list(dataset.schema), DataFiles(dataset, store)
     varying = {f.name for f in fields if fixed_width(f.type) is None and "`" not in f.name}
     ids = {name: numbers for name, numbers in column_ids(dataset.lance_schema).items() if name in varying}

@@ -19,7 +19,8 @@ from lance_late_fetch.catalyst.launch import submitted_conf
 from lance_late_fetch.driver_protocol import emit
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError, brief
 from lance_late_fetch.spark.session import start_session
-from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.backfill import job_from_json
+from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.secrets import Credentials, redact
 from lance_late_fetch.supported import REQUIREMENTS, require_supported_pylance
@@ -38,16 +39,17 @@ def main() -> int:
         pad_on_a_cluster or os.environ.pop(driver_protocol.SECRETS_VARIABLE),
     )
     _log_as_events(credentials.secrets)
-    jobs = [Job.from_json(data) for data in request.get("jobs", ())]
+    jobs = [job_from_json(data) for data in request.get("jobs", ())]
     try:
         with ThreadPoolExecutor(1) as pool:  # Lance and Arrow load while the JVM starts Spark
             loading = pool.submit(_load_engine)
             spark = start_session(conf)
         engine = loading.result()
         if "explain" in request:
+            query, target = Query.from_json(request["explain"]), request["target"]
             emit(
                 "explanation",
-                engine.explain(spark, Query.from_json(request["explain"]), credentials).to_json(),
+                engine.explain(spark, query, credentials, target and Target.from_json(target)).to_json(),
             )
         while jobs:
             engine.InSession(spark, for_report=True).launch(jobs[0], credentials)

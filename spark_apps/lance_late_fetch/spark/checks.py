@@ -9,13 +9,13 @@ from pyspark.sql import DataFrame, Row, SparkSession, functions
 
 from lance_late_fetch.arrow.types import is_bytes, is_text, plain_type, spark_type
 from lance_late_fetch.catalyst import leaves
-from lance_late_fetch.changes.changed_rows import Selection
 from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.reading.assemble import ROW
 from lance_late_fetch.reading.source import Source, Table
 from lance_late_fetch.spark.plan import plan_frame
 from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.query import quoted
+from lance_late_fetch.spec.reads import Selection
 from lance_late_fetch.table.columns import find_name
 
 log = logging.getLogger(__name__)

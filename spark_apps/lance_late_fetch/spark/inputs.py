@@ -1,21 +1,24 @@
 """Opens a job's sources, and builds the DataFrame of its SQL or its function over them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import pyarrow as pa
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import PythonException
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.pandas.types import to_arrow_schema
 
 from lance_late_fetch import user_code
 from lance_late_fetch.catalyst import leaves, metrics, statement
 from lance_late_fetch.changes.added_rows import added_rows
 from lance_late_fetch.errors import JobError
+from lance_late_fetch.reading.listings import Listing
 from lance_late_fetch.reading.source import Source, Table
-from lance_late_fetch.spark.parquet import Listing, read_parquet, size_batches
+from lance_late_fetch.reading.statistics import Statistics
+from lance_late_fetch.spark.parquet import read_parquet, size_batches
 from lance_late_fetch.spark.scans import runnable_stand_in
-from lance_late_fetch.spec.hashing import digest
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.query import Bounds, Parquet, Query, quoted
 from lance_late_fetch.spec.secrets import Credentials
@@ -34,6 +37,8 @@ class Inputs:
     first_jobs: Mapping[int, int] = field(default_factory=dict)
     #: The sources that reach the frame through the library's `fetch`.
     fetched: Sequence[Source] = ()
+    #: The frames of the Parquet sources.
+    files: Sequence[DataFrame] = ()
 
     @property
     def sources(self) -> list[Source]:
@@ -48,40 +53,59 @@ class Inputs:
         )
 
 
-def describe_files(uri: str, listing: Listing) -> dict[str, Any]:
-    """Returns a Parquet source as the receipt names it."""
-    return {"uri": uri, "files": len(listing), "files_hash": digest(listing)}
-
-
 def open_table(pin: Pin, store: Store, known_rows: Bounds | None = None) -> Table:
     return Table(pin, store, added_rows(pin, store) if known_rows is None else known_rows)
 
 
 def open_inputs(
-    spark: SparkSession, query: Query, credentials: Credentials, recorded: dict[str, Listing]
+    spark: SparkSession,
+    query: Query,
+    credentials: Credentials,
+    listings: dict[str, Listing],
+    statistics: Statistics,
+    open_target: Callable[[pa.Schema | None], Table] | None = None,
 ) -> Inputs:
-    """Builds the query's DataFrame. `recorded` has the Parquet files that an earlier try has read."""
+    """Builds the query's DataFrame. `open_target` gets the columns of the first source."""
     if query.sql is not None:
         statement.require_query(spark, query.sql)
-    frames, stand_ins, listings = {}, {}, {}
+    frames, stand_ins = dict[str, DataFrame](), {}
+
+    def add(name: str, table: Table) -> None:
+        source = Source(name, table, statistics).variant(name, query.require_late)
+        rdd_id, frames[name] = (runnable_stand_in if query.job else leaves.stand_in)(spark, source)
+        stand_ins[rdd_id] = source
+
     for name, given in query.sources.items():
         if isinstance(given, Parquet):
-            frames[name], listings[name] = read_parquet(spark, given, recorded.get(name))
+            frames[name] = read_parquet(spark, given, listings[name])
         else:
-            table = open_table(
-                given, Store(given.table, credentials.sources.get(name, {})), query.added_rows.get(name)
+            add(
+                name,
+                open_table(
+                    given, Store(given.table, credentials.sources.get(name, {})), query.added_rows.get(name)
+                ),
             )
-            source = Source(name, table).variant(name, query.require_late)
-            rdd_id, frames[name] = (
-                runnable_stand_in(spark, source) if query.job else leaves.stand_in(spark, source)
-            )
-            stand_ins[rdd_id] = source
-        frames[name].createOrReplaceTempView(quoted(name))
+    if query.target_as and open_target:
+        add(query.target_as, open_target(_first_schema(frames, stand_ins)))
+    for name, frame in frames.items():
+        frame.createOrReplaceTempView(quoted(name))
     size_batches(spark, list(listings.values()))
+    files = [frames[name] for name in listings]
     if query.job is None:
-        return Inputs(spark.sql(query.sql or "", args=dict(query.parameters)), stand_ins, listings)
+        return Inputs(
+            spark.sql(query.sql or "", args=dict(query.parameters)), stand_ins, listings, files=files
+        )
     first_jobs = dict.fromkeys(stand_ins, metrics.next_job(spark))
-    return Inputs(_call(query.job, {**frames, **query.parameters}), stand_ins, listings, first_jobs)
+    return Inputs(
+        _call(query.job, {**frames, **query.parameters}), stand_ins, listings, first_jobs, files=files
+    )
+
+
+def _first_schema(frames: Mapping[str, DataFrame], stand_ins: Mapping[int, Source]) -> pa.Schema | None:
+    for name, frame in frames.items():
+        source = next((each for each in stand_ins.values() if each.name == name), None)
+        return to_arrow_schema(frame.schema) if source is None else source.table.open().schema
+    return None
 
 
 def _call(job: str, arguments: dict[str, Any]) -> DataFrame:

@@ -14,10 +14,8 @@ from pyspark.sql.types import ArrayType, MapType, StringType, StructField, Struc
 
 from lance_late_fetch.catalyst import files
 from lance_late_fetch.errors import JobError
+from lance_late_fetch.reading.listings import Listing
 from lance_late_fetch.spec.query import Parquet, quoted
-
-#: File → its size and time of change.
-Listing = dict[str, list[int]]
 
 _BATCH_ROWS = "spark.sql.parquet.columnarReaderBatchSize"
 _SPARKS_BATCH_ROWS = 4096
@@ -37,21 +35,28 @@ _PARSERS: dict[str, Callable[[str], object]] = {
 }
 
 
-def read_parquet(spark: SparkSession, source: Parquet, recorded: Listing | None) -> tuple[DataFrame, Listing]:
-    """Reads the files that an earlier try recorded, or else those that are there now."""
+def list_parquet(spark: SparkSession, source: Parquet) -> Listing:
     try:
-        if recorded is None:
-            # With a schema, Spark lists the files without opening any.
-            recorded = files.describe(
-                spark, sorted(spark.read.schema("`_` int").parquet(source.uri).inputFiles())
-            )
-        else:
-            _require_unchanged(spark, source, recorded)
-        if not recorded:
-            raise JobError(f"Cannot read Parquet at {source.uri}: there is no file.")
-        return _read(spark, source, list(recorded)), recorded
+        # With a schema, Spark lists the files without opening any.
+        listing = files.describe(spark, sorted(spark.read.schema("`_` int").parquet(source.uri).inputFiles()))
     except AnalysisException as error:
-        raise JobError(f"Cannot read Parquet at {source.uri}: {str(error).splitlines()[0]}") from None
+        raise _unreadable(source, str(error)) from None
+    if not listing:
+        raise _unreadable(source, "there is no file.")
+    return listing
+
+
+def read_parquet(spark: SparkSession, source: Parquet, listing: Listing) -> DataFrame:
+    """Reads the listed files and no others."""
+    _require_unchanged(spark, source, listing)
+    try:
+        return _read(spark, source, list(listing))
+    except AnalysisException as error:
+        raise _unreadable(source, str(error)) from None
+
+
+def _unreadable(source: Parquet, why: str) -> JobError:
+    return JobError(f"Cannot read Parquet at {source.uri}: {why.splitlines()[0]}")
 
 
 def _require_unchanged(spark: SparkSession, source: Parquet, recorded: Listing) -> None:

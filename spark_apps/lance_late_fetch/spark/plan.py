@@ -15,7 +15,6 @@ from lance_late_fetch.catalyst import jvm, physical, statement
 from lance_late_fetch.catalyst.bind import Need
 from lance_late_fetch.catalyst.physical import Physical
 from lance_late_fetch.catalyst.rewrite import ResultColumn, Rewritten, rewrite
-from lance_late_fetch.changes.changed_rows import Selection
 from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.reading.assemble import Lookup, Output
 from lance_late_fetch.reading.scan import Form, ScanColumn
@@ -24,6 +23,7 @@ from lance_late_fetch.spark.parquet import why_not_vectorised
 from lance_late_fetch.spark.scans import build_scan
 from lance_late_fetch.spark.task_counters import TaskCounters
 from lance_late_fetch.spec.explanation import Explanation, ScanSummary
+from lance_late_fetch.spec.reads import Selection
 from lance_late_fetch.table.columns import require_distinct
 
 
@@ -64,7 +64,14 @@ def plan_frame(
     sources = {source.name: source for source in stand_ins.values()}
     _require_indexes(trust_indexes, sources)
     build = partial(build_scan, frame.sparkSession, counters=scanned, trust_indexes=trust_indexes)
-    rewritten = rewrite(frame, stand_ins, build, rows_of)
+    most_rows = []
+
+    def build_and_count(need: Need) -> tuple[DataFrame, int]:
+        scan, size, rows = build(need)
+        most_rows.append(float(max(rows, 1)))
+        return scan, size
+
+    rewritten = rewrite(frame, stand_ins, build_and_count, rows_of)
     outputs = []
     widths: dict[str, float] = {}
     labels = {}
@@ -103,9 +110,7 @@ def plan_frame(
         rewritten.is_ordered,
         facts.has_shuffle,
         holds_heavy_values=any(_heavy_values(need) for need in rewritten.needs),
-        most_rows=math.inf
-        if facts.has_other_inputs
-        else math.prod(float(max(need.source.rows, 1)) for need in rewritten.needs),
+        most_rows=math.inf if facts.has_other_inputs else math.prod(most_rows),
         explanation=explanation,
         scanned=scanned,
         schema=pa.schema(
@@ -120,7 +125,7 @@ def _selection(need: Need, outputs: Sequence[Output]) -> Selection:
     fetched = {
         lookup.column for output in outputs for lookup in output.lookups if lookup.table is need.source.table
     }
-    return Selection(tuple(sorted(scanned | fetched)), " AND ".join(need.filters) or None)
+    return Selection(tuple(sorted(scanned | fetched)), need.filters)
 
 
 def _inherited_metadata(

@@ -19,7 +19,7 @@ from lance_late_fetch.reading.source import Column, Source
 from lance_late_fetch.spark.shipping import shipped
 from lance_late_fetch.spark.sizing import cores, largest_row, task_count
 from lance_late_fetch.spark.task_counters import TaskCounters
-from lance_late_fetch.spark.workers import ScanTask
+from lance_late_fetch.spark.workers import ScanTask, spread
 
 _ROW_OVERHEAD_BYTES = 16
 _DERIVED_BYTES = 32
@@ -29,17 +29,19 @@ _SMALLEST_PIECE_BYTES = 32 << 20
 
 def build_scan(
     spark: SparkSession, need: Need, counters: TaskCounters | None = None, trust_indexes: Sequence[str] = ()
-) -> tuple[DataFrame, int]:
-    """Returns the scan, and how many bytes it hands to Spark at most."""
+) -> tuple[DataFrame, int, int]:
+    """Returns the scan, and how many bytes and rows it hands to Spark at most."""
     for wanted in need.columns:
         _require_readable(wanted)
     source = need.source
-    rows = source.rows if need.limit is None else min(source.rows, need.limit)
+    kept = source.rows_by_fragment(need.filters, partial(spread, spark, source.table.store.secrets))
+    scanned = source.rows if kept is None else sum(kept.values())
+    rows = scanned if need.limit is None else min(scanned, need.limit)
     row_bytes = _ROW_OVERHEAD_BYTES + sum(
         {c.column.name: c.column.width for c in need.columns if c.column}.values()
     )
     tasks = task_count(rows * row_bytes, cores(spark))
-    piece_rows = max(source.rows / tasks / _PIECES_PER_TASK, _SMALLEST_PIECE_BYTES / row_bytes, 1)
+    piece_rows = max(scanned / tasks / _PIECES_PER_TASK, _SMALLEST_PIECE_BYTES / row_bytes, 1)
     scan = Scan(
         source.table,
         need.columns or (ScanColumn(Form.ADDRESS),),
@@ -49,6 +51,7 @@ def build_scan(
         math.ceil(piece_rows),
         largest_row(spark),
         tuple(source.untrusted_indexes(trust_indexes)) if need.filters and trust_indexes else None,
+        None if kept is None else tuple(kept),
     )
     record = counters.recorder(source.name, tasks) if counters else None
     task = shipped(ScanTask(scan, record), source.table.store.secrets)
@@ -57,7 +60,7 @@ def build_scan(
         c.column.width if c.column and c.form is Form.VALUE else _DERIVED_BYTES for c in scan.columns
     )
     frame = spark.range(0, tasks, 1, tasks).mapInArrow(task, schema)
-    return frame, int(rows * (handed + _ROW_OVERHEAD_BYTES))
+    return frame, int(rows * (handed + _ROW_OVERHEAD_BYTES)), scanned
 
 
 def _require_readable(wanted: ScanColumn) -> None:
@@ -99,7 +102,7 @@ def runnable_stand_in(
 
     columns = [shown(column).alias(name) for name, column in source.columns.items()]
     columns += [scanned(Form.ADDRESS, None).alias(ADDRESS)] if with_address else []
-    scan, size = build_scan(spark, Need(source, tuple(read), (), None, ()))
+    scan, size, _ = build_scan(spark, Need(source, tuple(read), (), None, ()))
     if refusal:
         scan = spark.range(1).mapInArrow(shipped(partial(_refuse, refusal), ()), scan.schema)
     return leaves.marked(leaves.opaque(scan, size).select(*columns))

@@ -8,26 +8,37 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TypeVar
 
+import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from lance_late_fetch.catalyst import metrics
-from lance_late_fetch.changes.changed_rows import Selection
+from lance_late_fetch.catalyst import metrics, statement
 from lance_late_fetch.errors import JobError, brief
+from lance_late_fetch.modes.staging import record_reads
 from lance_late_fetch.reading.assemble import ROW, Rows
+from lance_late_fetch.reading.listings import describe_files
 from lance_late_fetch.reading.source import Table
+from lance_late_fetch.reading.statistics import Statistics
 from lance_late_fetch.spark import checks as checking
 from lance_late_fetch.spark.failures import diagnosed
-from lance_late_fetch.spark.inputs import Inputs, describe_files
+from lance_late_fetch.spark.inputs import Inputs
 from lance_late_fetch.spark.measure import FETCH_AND_WRITE, measure
 from lance_late_fetch.spark.plan import Plan, plan_frame
 from lance_late_fetch.spark.progress import Progress
 from lance_late_fetch.spark.shuffle import Placed, placed
-from lance_late_fetch.spark.sizing import cores
-from lance_late_fetch.spark.workers import MapTask, SampleTask, WriteTask, answering, answers, collected
+from lance_late_fetch.spark.workers import (
+    DistinctTask,
+    SampleTask,
+    WriteTask,
+    answering,
+    answers,
+    collected,
+    distinct_of,
+    spread,
+)
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.measurements import Stage
+from lance_late_fetch.spec.reads import Reads, Selection
 from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.table import layout
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.destination import Destination
 from lance_late_fetch.writing.fragments import Staged, require_rows
@@ -44,12 +55,20 @@ R = TypeVar("R")
 class SparkStaging:
     """Implements `modes.staging.Staging`, which says what each method does."""
 
-    def __init__(self, job: Job, inputs: Inputs, target: Store, started: float, *, for_report: bool) -> None:
-        self.job, self.target, self.cleanup = job, target, ExitStack()
-        self._inputs, self._started, self._for_report = inputs, started, for_report
+    def __init__(
+        self,
+        job: Job,
+        inputs: Inputs,
+        target: Store,
+        statistics: Statistics,
+        started: float,
+        figures_path: str | None,
+    ) -> None:
+        self.job, self.target, self.statistics, self.cleanup = job, target, statistics, ExitStack()
+        self._inputs, self._started, self._figures_path = inputs, started, figures_path
         self._spark, self._plan = inputs.frame.sparkSession, _planned(job, inputs)
         self.sources = {source.name: source.table for source in inputs.sources}
-        self.schema, self.cores = self._plan.schema, cores(self._spark)
+        self.schema = self._plan.schema
         owner = f"{job.attempt.task_key}-{job.attempt.try_number}"
         self.transform = (
             Transform(job.query.transform, tuple(self.schema), owner) if job.query.transform else None
@@ -74,8 +93,8 @@ class SparkStaging:
         task = SampleTask(self._plan.outputs, self.transform)
         self._spark.sparkContext.setJobDescription("Try the transform")
         # Spark starts no task for a result that it knows to be empty.
-        shapes: list[Shape] = answers(sample, task, self._secrets) or self.map(
-            task.shape, [()], "Try the transform"
+        shapes: list[Shape] = answers(sample, task, self._secrets) or self.spread(
+            task.shape, [], "Try the transform"
         )
         return shapes[0]
 
@@ -102,16 +121,48 @@ class SparkStaging:
         with diagnosed():
             self._reads += checking.run_checks(self._spark, checks, staged, stand_ins, fanout)
 
-    def map(self, function: Callable[[T], R], items: Sequence[T], description: str) -> list[R]:
-        self._spark.sparkContext.setJobDescription(description)
-        numbers = self._spark.range(0, len(items), 1, len(items))
-        with diagnosed():
-            return answers(numbers, MapTask(function, list(items)), self._secrets)
+    def distinct(self, columns: pa.Schema, limit: int) -> pa.Table:
+        outputs = tuple(output for output in self._plan.outputs if output.field.name in columns.names)
+        needed = {
+            name for o in outputs for name in (o.carried, *(each.address for each in o.lookups)) if name
+        }
+        rows = self._rows.unplaced.select(*sorted(needed))
+        self._spark.sparkContext.setJobDescription("Find the partitions")
+        if all(output.carried for output in outputs):
+            rows = rows.distinct().limit(limit)
+        return distinct_of(
+            [columns.empty_table(), *answers(rows, DistinctTask(outputs, columns, limit), self._secrets)]
+        )
 
-    def reads(self, source: str) -> list[Selection]:
-        if self._inputs.was_read_outside_the_plan(source):
-            return [Selection()]
-        return list(dict.fromkeys(selection for name, selection in self._reads if name == source))
+    def spread(
+        self,
+        function: Callable[[Sequence[T]], R],
+        items: Sequence[T],
+        description: str = "Look through the target",
+    ) -> list[R]:
+        self._spark.sparkContext.setJobDescription(description)
+        with diagnosed():
+            return spread(self._spark, self._secrets, function, items)
+
+    def selections(self) -> dict[str, list[Selection]]:
+        return {
+            source: [Selection()]
+            if self._inputs.was_read_outside_the_plan(source)
+            else list(dict.fromkeys(selection for name, selection in self._reads if name == source))
+            for source in self.sources
+        }
+
+    def reads(self) -> Reads:
+        frame, query = self._inputs.frame, self.job.query
+        texts = [query.sql or "", *(f"'{value!s}'" for value in query.parameters.values())]
+        return record_reads(
+            self.job,
+            self.target,
+            self.sources,
+            self.selections(),
+            is_unrepeatable=not statement.is_repeatable(frame, texts),
+            reads_elsewhere=statement.reads_elsewhere(frame, self._inputs.stand_ins, self._inputs.files),
+        )
 
     def receipt(self) -> Receipt:
         draft, staged, stages = self.job.draft_receipt(), self._staged, self.measure()
@@ -119,9 +170,12 @@ class SparkStaging:
             name: describe_files(draft.sources[name]["uri"], listing)
             for name, listing in self._inputs.listings.items()
         }
+        own = self.sources.get(name := self.job.query.target_as or "")
         return replace(
             draft,
-            sources=draft.sources | files,
+            sources=draft.sources
+            | files
+            | ({name: own.pin.to_json()} if own and own.store == self.target else {}),
             rows=sum(task.rows_produced for task in staged),
             late_columns=self._plan.explanation.late_columns,
             shuffle_bytes=sum(stage.shuffle_bytes for stage in stages),
@@ -136,11 +190,9 @@ class SparkStaging:
         stages, attempt = [], self.job.attempt
         try:
             stages = metrics.stages(self._spark, attempt.id)
-            if self._for_report:
+            if self._figures_path:
                 figures = measure(self._inputs, self._plan, stages, self._written, self._staged, self.target)
-                self.target.write_json(
-                    layout.measurements(attempt.run_key, attempt.try_number), asdict(figures)
-                )
+                self.target.write_json(self._figures_path, asdict(figures))
         except Exception as error:  # noqa: BLE001  No figure may change how the run ends.
             log.warning("The report lacks this run's figures: %s", brief(error).splitlines()[0])
         return stages
@@ -148,10 +200,10 @@ class SparkStaging:
 
 @contextmanager
 def staging(
-    job: Job, inputs: Inputs, target: Store, started: float, *, for_report: bool
+    job: Job, inputs: Inputs, target: Store, statistics: Statistics, started: float, figures_path: str | None
 ) -> Iterator[SparkStaging]:
     """Plans the query, and logs its progress while a mode uses it."""
-    stage = SparkStaging(job, inputs, target, started, for_report=for_report)
+    stage = SparkStaging(job, inputs, target, statistics, started, figures_path)
     with (
         metrics.in_job_group(inputs.frame.sparkSession, job.attempt.id),
         stage.progress.logged(),

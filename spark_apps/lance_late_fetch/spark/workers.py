@@ -8,12 +8,14 @@ from typing import Any
 
 import pyarrow as pa
 from pyspark import TaskContext
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 
 from lance_late_fetch.arrow.cast import conform_column
 from lance_late_fetch.reading.assemble import Assembler, Output, Rows
+from lance_late_fetch.reading.partition import distinct_rows
 from lance_late_fetch.reading.scan import Scan
 from lance_late_fetch.spark.shipping import Task, shipped
+from lance_late_fetch.spark.sizing import cores
 from lance_late_fetch.spark.task_counters import Recorder
 from lance_late_fetch.writing.destination import Destination
 from lance_late_fetch.writing.fragments import stage
@@ -70,6 +72,28 @@ class SampleTask:
 
 
 @dataclass(frozen=True)
+class DistinctTask:
+    """Answers with the distinct rows of some columns. It stops once it has `limit` of them."""
+
+    outputs: tuple[Output, ...]
+    columns: pa.Schema
+    limit: int
+
+    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        found = self.columns.empty_table()
+        for rows in Assembler(self.outputs).assemble(batches):
+            new, _ = distinct_rows(pa.record_batch(rows.columns), self.columns)
+            if len(found := distinct_of([found, new])) >= self.limit:
+                break
+        yield _answer(found)
+
+
+def distinct_of(tables: Sequence[pa.Table]) -> pa.Table:
+    joined = pa.concat_tables(tables).combine_chunks()
+    return distinct_rows(joined.to_batches()[0], joined.schema)[0] if len(joined) else joined
+
+
+@dataclass(frozen=True)
 class FetchTask:
     """Hands the fetched values to Spark, for people's own apps."""
 
@@ -92,6 +116,18 @@ class MapTask:
     def __call__(self, task_numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for number in _numbers(task_numbers):
             yield _answer(self.function(self.items[number]))
+
+
+def spread(
+    spark: SparkSession,
+    secrets: Sequence[str],
+    function: Callable[[Sequence[Any]], Any],
+    items: Sequence[Any],
+) -> list[Any]:
+    """Calls a function on the executors, once for each share of the items. Neighbours share a task."""
+    tasks = max(1, min(cores(spark), len(items)))
+    shares = [items[len(items) * n // tasks : len(items) * (n + 1) // tasks] for n in range(tasks)]
+    return answers(spark.range(0, tasks, 1, tasks), MapTask(function, shares), secrets)
 
 
 def answers(rows: DataFrame, task: Task, secrets: Sequence[str]) -> list[Any]:

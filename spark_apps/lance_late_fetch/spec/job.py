@@ -34,9 +34,15 @@ class Job:
     query: Query
     target: Target
     attempt: Attempt = field(default_factory=Attempt)
+    #: A hash of the Spark settings that its launcher passes. None if they are not known.
+    settings: str | None = None
 
     def __post_init__(self) -> None:
         self.target.mode.check(self.query)
+
+    @property
+    def why_nothing_ran(self) -> str:
+        return f"{', '.join(self.query.pins_with_since)} has no rows that {self.target.table.uri} lacks."
 
     def draft_receipt(self) -> Receipt:
         """Returns the receipt as far as it is known before any row is read."""
@@ -60,6 +66,7 @@ class Job:
             "query": self.query.to_json(),
             "target": self.target.to_json(),
             "attempt": self.attempt.to_json(),
+            "settings": self.settings,
         }
 
     @classmethod
@@ -68,14 +75,16 @@ class Job:
             Query.from_json(data["query"]),
             Target.from_json(data["target"]),
             Attempt.from_json(data["attempt"]),
+            data["settings"],
         )
 
 
 def query_hash(query: Query, target: Target) -> str:
     """Returns a hash of the query and its write settings, whichever versions they run on."""
     written = target.to_json()
-    for set_by_the_runner in ("increment", "is_vouched_for"):
-        written["mode"].pop(set_by_the_runner, None)
+    # The runner sets the first two, and the last has no effect once the table exists.
+    for name in ("increment", "is_vouched_for", "new_table"):
+        written["mode"].pop(name, None)
     settings = {
         "require_late": list(query.require_late),
         "mode": written["mode"],

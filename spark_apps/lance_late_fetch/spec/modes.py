@@ -1,14 +1,15 @@
 """The ways in which a run can write. Each has a module in `lance_late_fetch.modes` that carries it out."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, get_args
 
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.spec.hashing import without_defaults
 from lance_late_fetch.spec.increment import DEFAULT_SERIES, Increment
+from lance_late_fetch.spec.new_table import NewTable
 from lance_late_fetch.spec.pin import TARGET
-from lance_late_fetch.spec.query import Query
+from lance_late_fetch.spec.query import Query, names
 from lance_late_fetch.spec.values import PartitionValue, partition_values, value_from_json, value_to_json
 
 
@@ -20,6 +21,7 @@ class WritesRows:
     allow_empty: bool = False
     #: Adds the result's new columns to the target.
     merge_schema: bool = False
+    new_table: NewTable | None = None
 
     def check(self, query: Query) -> None:
         """Refuses a query that this mode cannot publish."""
@@ -35,7 +37,15 @@ class ReplacePartition(WritesRows):
     """Replaces the rows that have these column values."""
 
     operation: ClassVar[str] = "replace_partition"
-    partition: Mapping[str, PartitionValue]
+    partition: Mapping[str, PartitionValue] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ReplaceDynamic(WritesRows):
+    """Replaces the partitions, by these columns, that the result has rows for."""
+
+    operation: ClassVar[str] = "dynamic_partitions"
+    columns: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,7 @@ class AddColumns:
         require_fixed_since(query)
 
 
-Mode = ReplacePartition | Overwrite | AddIncrement | AddColumns
+Mode = ReplacePartition | ReplaceDynamic | Overwrite | AddIncrement | AddColumns
 MODES: dict[str, type[Mode]] = {mode.operation: mode for mode in get_args(Mode)}
 
 
@@ -81,25 +91,29 @@ def parse_mode(
     overwrite: bool = False,
     incremental: bool = False,
     series: str | None = None,
-    *,
-    allow_empty: bool = False,
-    merge_schema: bool = False,
+    dynamic_partitions: Sequence[str] = (),
+    **options: Any,
 ) -> Mode:
-    """Returns the mode that the options of the operator, the command line or the library name."""
-    if (bool(replace_partition), overwrite, incremental).count(True) != 1:
+    """Returns the mode that the operator, the command line or the library names. `options` are those of WritesRows."""
+    if (bool(replace_partition), bool(dynamic_partitions), overwrite, incremental).count(True) != 1:
         raise JobError(
-            "Name exactly one way to write: replace_partition with at least one column, overwrite or incremental."
+            "Name exactly one way to write: replace_partition or dynamic_partitions with at least one column, "
+            "overwrite or incremental."
+        )
+    if series and not (overwrite or incremental):
+        raise JobError(
+            f"The series {series!r} is for an incremental run or an overwrite, not for a partition."
         )
     if replace_partition:
-        if series:
-            raise JobError(
-                f"The series {series!r} is for an incremental run or an overwrite, not for a partition."
-            )
-        return ReplacePartition(
-            partition_values(replace_partition), allow_empty=allow_empty, merge_schema=merge_schema
-        )
-    kind = Overwrite if overwrite else AddIncrement
-    return kind((series or "").strip() or DEFAULT_SERIES, allow_empty=allow_empty, merge_schema=merge_schema)
+        return ReplacePartition(partition_values(replace_partition), **options)
+    if dynamic_partitions:
+        return ReplaceDynamic(list(names(dynamic_partitions)), **options)
+    return (Overwrite if overwrite else AddIncrement)((series or "").strip() or DEFAULT_SERIES, **options)
+
+
+def partition_columns(mode: Mode) -> list[str]:
+    """Returns the columns by which a mode divides its target."""
+    return [*getattr(mode, "partition", ()), *getattr(mode, "columns", ())]
 
 
 def require_fixed_since(query: Query) -> None:
@@ -111,11 +125,11 @@ def require_fixed_since(query: Query) -> None:
 
 
 def mode_to_json(mode: Mode) -> dict[str, Any]:
-    data: dict[str, Any] = without_defaults({field.name: getattr(mode, field.name) for field in fields(mode)})
+    data: dict[str, Any] = without_defaults({each.name: getattr(mode, each.name) for each in fields(mode)})
     if "partition" in data:
         data["partition"] = {column: value_to_json(value) for column, value in data["partition"].items()}
-    if "increment" in data:
-        data["increment"] = data["increment"].to_json()
+    for name in data.keys() & {"increment", "new_table"}:
+        data[name] = data[name].to_json()
     return {"operation": mode.operation, **data}
 
 
@@ -125,4 +139,6 @@ def mode_from_json(given: Mapping[str, Any]) -> Mode:
         data["partition"] = {column: value_from_json(value) for column, value in data["partition"].items()}
     if "increment" in data:
         data["increment"] = Increment.from_json(data["increment"])
+    if "new_table" in data:
+        data["new_table"] = NewTable.from_json(data["new_table"])
     return MODES[data.pop("operation")](**data)

@@ -41,6 +41,12 @@ class Query:
     frame: str | None = None
     #: Where the rows of a source with `since` are, if the runner has already found that out.
     added_rows: Mapping[str, Bounds] = field(default_factory=dict)
+    #: The name under which the query sees the head of its own target.
+    target_as: str | None = None
+    #: The user's word for the state of their Python code, and of what the query reads outside its sources.
+    code_version: str | None = None
+    #: Whether the SQL or a parameter holds something that must be stored nowhere.
+    has_secrets: bool = False
 
     def __post_init__(self) -> None:
         if [self.sql, self.job, self.frame].count(None) != 2:
@@ -50,10 +56,9 @@ class Query:
                 object.__setattr__(self, name, checked_name(getattr(self, name), name))
         if not self.sources and self.frame is None:
             raise JobError("The job has no source. Name at least one table.")
-        if len({name.lower() for name in self.sources}) < len(self.sources):
-            raise JobError(
-                f"Spark ignores case, so the source names {list(self.sources)} must differ by more."
-            )
+        tables = [*self.sources, *filter(None, [self.target_as])]
+        if len({name.lower() for name in tables}) < len(tables):
+            raise JobError(f"Spark ignores case, so the source names {tables} must differ by more.")
         # Editors on Windows start a file with a byte-order mark, which Spark takes for a token.
         object.__setattr__(self, "sql", self.sql and self.sql.lstrip("\ufeff").strip())
         if self.sql == "":
@@ -79,6 +84,7 @@ class Query:
                 "job": self.job,
                 "transform": self.transform,
                 "frame": self.frame,
+                "target_as": self.target_as,
             }
         )
 
@@ -88,6 +94,8 @@ class Query:
             "sources": {name: source.to_json() for name, source in self.sources.items()},
             "require_late": list(self.require_late),
             "trust_indexes": list(self.trust_indexes),
+            "code_version": self.code_version,
+            "has_secrets": self.has_secrets,
             "added_rows": {name: list(bounds) for name, bounds in self.added_rows.items()},
         }
 
@@ -106,6 +114,9 @@ class Query:
             trust_indexes=tuple(data["trust_indexes"]),
             frame=data.get("frame"),
             added_rows={name: tuple(bounds) for name, bounds in data["added_rows"].items()},
+            target_as=data.get("target_as"),
+            code_version=data["code_version"],
+            has_secrets=data["has_secrets"],
         )
 
 

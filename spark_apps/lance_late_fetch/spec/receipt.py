@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 from lance_late_fetch import __version__
-from lance_late_fetch.spec.values import partition_label
+from lance_late_fetch.spec.modes import ReplaceDynamic
+from lance_late_fetch.spec.values import partition_label, partitions_label
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Receipt:
     rows: int = 0
     #: Column → value, as text in the column's type, or None for null. Empty for an overwrite.
     partition: dict[str, str | None] = field(default_factory=dict)
+    #: For dynamic partitions: those that it replaced, the rows of each, and those that a later run had published.
+    partitions: list[dict[str, str | None]] = field(default_factory=list)
+    partition_rows: list[int] = field(default_factory=list)
+    skipped: list[dict[str, str | None]] = field(default_factory=list)
     #: The columns that a run added or refreshed. Empty for a run that wrote whole rows.
     columns: list[str] = field(default_factory=list)
     #: The series that the run adds to, or that goes on from its overwrite.
@@ -41,6 +46,9 @@ class Receipt:
     #: None until the commit is known to have happened.
     target_version: int | None = None
     target_commit_id: str | None = None
+    #: The target's `partitions` that had read rows which this run changed, and the `command` that mends them.
+    #: It is found after the commit, and is not stored.
+    outdated: dict[str, Any] | None = None
     package_version: str = __version__
 
     def to_json(self) -> dict[str, Any]:
@@ -58,13 +66,21 @@ class Receipt:
             return f"increment {self.increment['key']}"
         if self.columns:
             return f"columns {', '.join(self.columns)}"
+        if self.operation == ReplaceDynamic.operation:
+            return partitions_label(self.partitions) or "no partition"
         return partition_label(self.partition) or "all rows"
+
+    def rows_of(self, partition: Mapping[str, str | None]) -> int | None:
+        """Returns how many rows the run wrote to a partition. None if it has not counted by those columns."""
+        if partition in self.partitions:
+            return self.partition_rows[self.partitions.index(dict(partition))]
+        return self.rows if partition == self.partition else None
 
     @property
     def is_news(self) -> bool:
-        """False if the run could only have added something, and added nothing."""
+        """False if the run wrote no row, and cannot have removed one."""
         only_adds = self.columns or (self.increment and not self.increment["is_repeat"])
-        return bool(self.rows or not only_adds)
+        return bool(self.rows or not (only_adds or self.operation == ReplaceDynamic.operation))
 
     @property
     def author(self) -> str:
@@ -74,18 +90,27 @@ class Receipt:
 
     @property
     def inputs(self) -> str:
-        return ", ".join(
-            f"{name}={pin['uri']}@{pin.get('version') or pin['files_hash']}"
-            + (f" since {pin['since']}" if pin.get("since") else "")
-            for name, pin in self.sources.items()
-        )
+        return sources_label(self.sources)
 
     def summary(self) -> str:
         return (
             f"Published {self.rows:,} rows to {self.target_uri} ({self.subject}) as version "
             f"{self.target_version}, from {self.inputs}. Shuffled {size_text(self.shuffle_bytes)}; "
             f"fetched {size_text(self.fetched_bytes)} late ({', '.join(self.late_columns) or 'no column'})."
+            + (
+                f" Left {partitions_label(self.skipped)}, which a later run has published."
+                if self.skipped
+                else ""
+            )
         )
+
+
+def sources_label(sources: Mapping[str, Mapping[str, Any]]) -> str:
+    return ", ".join(
+        f"{name}={pin['uri']}@{pin.get('version') or pin['files_hash']}"
+        + (f" since {pin['since']}" if pin.get("since") else "")
+        for name, pin in sources.items()
+    )
 
 
 def size_text(size: float) -> str:

@@ -9,6 +9,7 @@ from lance_late_fetch.errors import JobError
 from lance_late_fetch.spec.increment import DEFAULT_SERIES
 from lance_late_fetch.spec.modes import MODES, AddColumns, AddIncrement, Overwrite, ReplacePartition
 from lance_late_fetch.spec.query import Query
+from lance_late_fetch.spec.reads import Reads
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.scope import (
     ColumnScope,
@@ -32,6 +33,8 @@ class Entry:
     read_version: int = 0
     #: One of its data files. It shows that the commit happened when the version itself is gone.
     witness: str | None = None
+    #: None if the run has recorded nothing of what it read.
+    reads: Reads | None = None
 
     def to_json(self) -> dict[str, Any]:
         # Format 1 called `read_version` `after_version`. Release 0.2.0 stops at a receipt without that key.
@@ -39,6 +42,7 @@ class Entry:
             "scope": scope_to_json(self.scope),
             "read_version": self.read_version,
             "witness": self.witness,
+            "reads": self.reads and self.reads.to_json(),
         }
         return {"format": FORMAT, **self.receipt.to_json(), **stored}
 
@@ -53,8 +57,13 @@ class Entry:
                 f"operation {data.get('operation')!r}, which this release does not know. Upgrade "
                 f"airflow-provider-lance to the release that wrote it ({data.get('package_version')})."
             )
+        reads = Reads.from_json(data["reads"]) if data.get("reads") else None
         return cls(
-            Receipt.from_json(data), scope_from_json(data["scope"]), data["read_version"], data["witness"]
+            Receipt.from_json(data),
+            scope_from_json(data["scope"]),
+            data["read_version"],
+            data["witness"],
+            reads,
         )
 
 

@@ -3,12 +3,15 @@
 import base64
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, get_args
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar, TypeVar, get_args
 
 from lance_late_fetch.spec.hashing import digest
 from lance_late_fetch.spec.increment import COLUMN
+
+P = TypeVar("P", bound=Mapping[str, str | None])
 
 
 @dataclass(frozen=True)
@@ -19,9 +22,22 @@ class PartitionScope:
     #: Column → value as text, or None for null.
     values: Mapping[str, str | None]
 
-    @property
+    @cached_property
     def tag(self) -> str:
-        return f"p{digest(sorted(self.values))[:8]}_{digest(self.values)}" if self.values else ALL_ROWS_TAG
+        return columns_tag(self.values) + digest(self.values) if self.values else ALL_ROWS_TAG
+
+    @property
+    def partitions(self) -> list[Mapping[str, str | None]]:
+        return [self.values]
+
+
+@dataclass(frozen=True)
+class PartitionsScope:
+    """The rows of several partitions, which all name the same columns."""
+
+    kind: ClassVar[str] = "partitions"
+    tag: ClassVar[str] = "partitions"
+    partitions: Sequence[Mapping[str, str | None]]
 
 
 @dataclass(frozen=True)
@@ -33,10 +49,10 @@ class IncrementScope:
     key: str
 
     @property
-    def values(self) -> dict[str, str]:
-        return {COLUMN: self.key}
+    def partitions(self) -> list[Mapping[str, str | None]]:
+        return [{COLUMN: self.key}]
 
-    @property
+    @cached_property
     def tag(self) -> str:
         return series_tag(self.series)
 
@@ -60,10 +76,10 @@ class UnknownScope:
     tag: ClassVar[str] = "unknown"
 
 
-Scope = PartitionScope | IncrementScope | ColumnScope | UnknownScope
+Scope = PartitionScope | PartitionsScope | IncrementScope | ColumnScope | UnknownScope
 _KINDS: dict[str, type[Scope]] = {scope.kind: scope for scope in get_args(Scope)}
 ALL_ROWS_TAG = "all"
-_TAG = re.compile(r"all|columns|p[0-9a-f]{8}_[0-9a-f]{16}|s[0-9a-f]{16}")
+_TAG = re.compile(r"all|columns|partitions|p[0-9a-f]{8}_[0-9a-f]{16}|s[0-9a-f]{16}")
 
 
 def overlaps(one: Scope, other: Scope) -> bool:
@@ -77,20 +93,38 @@ def overlaps(one: Scope, other: Scope) -> bool:
         )
     if isinstance(one, ColumnScope) or isinstance(other, ColumnScope):
         return False
-    return all(other.values.get(column, value) == value for column, value in one.values.items())
+    return bool(overlapping(one.partitions, other.partitions))
+
+
+def overlapping(these: Sequence[P], others: Sequence[Mapping[str, str | None]]) -> list[P]:
+    """Returns those partitions that equal one of the others in each column that both name."""
+    shared = sorted(these[0].keys() & others[0].keys()) if these and others else []
+    taken = {tuple(map(other.__getitem__, shared)) for other in others}
+    return [partition for partition in these if tuple(map(partition.__getitem__, shared)) in taken]
 
 
 def covers(one: Scope, other: Scope) -> bool:
     """Whether every row of `other` is in `one`."""
-    if isinstance(one, PartitionScope) and isinstance(other, PartitionScope):
-        return one.values.items() <= other.values.items()
+    if isinstance(one, PartitionScope | PartitionsScope) and isinstance(other, PartitionScope):
+        return any(partition.items() <= other.values.items() for partition in one.partitions)
     return one == other
+
+
+def columns_tag(columns: Iterable[str]) -> str:
+    """Returns how the tags of the partitions by these columns start."""
+    return f"p{digest(sorted(columns))[:8]}_"
+
+
+def is_of_whole_rows(tag: str | None) -> bool:
+    """Whether a receipt with this tag could be of a run that replaced partitions, or all rows."""
+    return not is_known_tag(tag) or str(tag).startswith(("p", ALL_ROWS_TAG))
 
 
 def series_tag(series: str) -> str:
     return f"s{digest(series)}"
 
 
+@lru_cache(1 << 16)
 def is_known_tag(tag: str | None) -> bool:
     """A tag stands for a scope in a receipt's file name, so that most receipts need not be read."""
     return tag is not None and bool(_TAG.fullmatch(tag))

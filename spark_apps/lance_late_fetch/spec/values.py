@@ -1,7 +1,7 @@
 """The values that users give as parameters and as partitions, and their form in JSON."""
 
 import base64
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -11,6 +11,12 @@ from lance_late_fetch.errors import JobError
 
 Value = str | bool | int | float | Decimal | bytes | date | datetime | list["Value"] | None
 PartitionValue = str | bool | int | date | datetime | None
+#: Column → value as text, or None for null.
+PartitionText = dict[str, str | None]
+
+#: The most partitions of one backfill, or of one run with dynamic partitions.
+MOST_PARTITIONS = 10_000
+_MOST_LABELS = 20
 
 _PARSERS: dict[str, Callable[[str], Value]] = {
     "float": float,
@@ -109,3 +115,44 @@ def partition_label(partition: Mapping[str, str | None]) -> str:
     return ", ".join(
         f"{column}={'null' if text is None else text or repr('')}" for column, text in partition.items()
     )
+
+
+def partitions_label(partitions: Sequence[Mapping[str, str | None]]) -> str:
+    """Returns partitions as people read them. A long list is cut short."""
+    labels = as_ranges(partitions)
+    more = f"; and {len(labels) - _MOST_LABELS:,} more" if len(labels) > _MOST_LABELS else ""
+    return "; ".join(labels[:_MOST_LABELS]) + more
+
+
+def as_ranges(partitions: Sequence[Mapping[str, str | None]]) -> list[str]:
+    """Returns a label for each partition, but one such as `ds=2026-01-01..2026-01-30` for a run of days."""
+    labels: list[str] = []
+    previous = None
+    for partition in partitions:
+        day = day_of(partition)
+        if day and previous and (day - previous).days == 1:
+            labels[-1] = f"{labels[-1].partition('..')[0]}..{day}"
+        else:
+            labels.append(partition_label(partition))
+        previous = day
+    return labels
+
+
+def in_order_of_values(partitions: Iterable[PartitionText]) -> list[PartitionText]:
+    """Sorts partitions as people would, with 9 before 10."""
+
+    def order(value: str | None) -> tuple[int, str]:
+        text = "" if value is None else str(value)
+        return int(text) if text.isdecimal() else 0, text
+
+    return sorted(partitions, key=lambda partition: list(map(order, partition.values())))
+
+
+def day_of(partition: Mapping[str, str | None]) -> date | None:
+    """Returns the day, if the partition has one column and that is a date."""
+    try:
+        (text,) = partition.values()
+        day = date.fromisoformat(text or "")
+    except ValueError:
+        return None
+    return day if day.isoformat() == text else None

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 from lance.schema import LanceSchema
 
+from lance_late_fetch.spec.hashing import digest
+
 if TYPE_CHECKING:
     from lance.lance.schema import LanceField
 
@@ -37,6 +39,16 @@ def layout_of(schema: LanceSchema) -> Layout:
 
     tops = zip(schema.fields(), schema.to_pyarrow(), strict=True)
     return {id_: what for f, arrow in tops for id_, what in describe(f, (f.name(),), arrow.type).items()}
+
+
+def schema_hash(schema: pa.Schema) -> str:
+    """Returns a hash of the columns, with their types and metadata."""
+
+    def describe(field: pa.Field) -> object:
+        children = [describe(field.type.field(at)) for at in range(field.type.num_fields)]
+        return str(field), repr(sorted((field.metadata or {}).items())), children
+
+    return digest(list(map(describe, schema)))
 
 
 def without_columns(schema: LanceSchema, names: Collection[str]) -> LanceSchema:

@@ -26,10 +26,10 @@ def row_files(fragments: Iterable[FragmentMetadata]) -> RowFiles:
     return {f.id: f"{f.files[0].path if f.files else ''} {_deletion_file(f)}" for f in fragments}
 
 
-def state_of(fragment: FragmentMetadata) -> str:
+def state_of(fragment: FragmentMetadata, *, with_deletions: bool = True) -> str:
     """Returns a text that changes whenever the fragment's rows or values may have."""
     files = [(file.path, file.fields) for file in fragment.files]
-    return f"{fragment.id} {files} {_deletion_file(fragment)} {fragment.overlays}"
+    return f"{fragment.id} {files} {_deletion_file(fragment) if with_deletions else ''} {fragment.overlays}"
 
 
 def data_files(fragments: Iterable[FragmentMetadata]) -> set[str]:

@@ -1,7 +1,7 @@
 """How a version came to be: the commits behind it, as far as they can still be seen."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -14,6 +14,7 @@ from lance_late_fetch.spec.pin import Fingerprint, Pin
 from lance_late_fetch.table import lance_errors
 from lance_late_fetch.table.cleaned_history import CleanedHistory
 from lance_late_fetch.table.effects import Commit, Effect, describe
+from lance_late_fetch.table.fields import Layout, layout_of
 from lance_late_fetch.table.fragments import RowFiles, data_files, fragments_of, row_files, state_of
 from lance_late_fetch.table.pins import open_pinned
 from lance_late_fetch.table.store import Store
@@ -34,6 +35,17 @@ class Step:
     commit: Commit | None = None
 
 
+@dataclass(frozen=True)
+class Mark:
+    """A version to compare with later. Version 0 is a table that does not exist yet."""
+
+    version: int
+    commit_id: str | None
+    #: With these two, its fragments can be recognised after a cleanup has removed the version.
+    last_fragment: int = -1
+    files_hash: str | None = None
+
+
 class History:
     """The history of `head`. Make calls on it within the store's `access`."""
 
@@ -44,6 +56,10 @@ class History:
         self.cleaned = CleanedHistory(store, self._live_commit)
         self.checkout = lru_cache(_VERSIONS_KEPT_OPEN)(self._checkout)
         self.fragments = lru_cache(_VERSIONS_KEPT_OPEN)(self._fragments)
+        self.states = lru_cache(_VERSIONS_KEPT_OPEN)(self._states)
+        self.layout = lru_cache(_VERSIONS_KEPT_OPEN)(self._layout)
+        self.difference = lru_cache(_VERSIONS_KEPT_OPEN)(self._difference)
+        self.all_steps = lru_cache(_VERSIONS_KEPT_OPEN)(lambda after: list(self.steps(after)))
         self._files_around = lru_cache(_VERSIONS_KEPT_OPEN)(self._list_files_around)
 
     @cached_property
@@ -52,6 +68,17 @@ class History:
         return sorted(
             ref["version"] for ref in self.head.version_refs() if ref["version"] <= self.head.version
         )
+
+    @cached_property
+    def mark(self) -> Mark:
+        version = self.head.version
+        commit, fragments = self.commit(version), self.fragments(version)
+        last = max((fragment.id for fragment in fragments), default=-1)
+        return Mark(version, commit.id if commit else None, last, self.files_hash(version, fragments))
+
+    def files_hash(self, version: int, fragments: Iterable[FragmentMetadata]) -> str:
+        """Returns a hash of some fragments, and of the columns that a version reads from them."""
+        return digest([sorted(map(state_of, fragments)), str(self.layout(version))])
 
     def is_readable(self, version: int) -> bool:
         at = bisect_left(self.versions, version)
@@ -153,6 +180,19 @@ class History:
     def _fragments(self, version: int) -> list[FragmentMetadata]:
         return fragments_of(self.checkout(version))
 
+    def _states(self, version: int) -> dict[str, FragmentMetadata]:
+        return {state_of(fragment): fragment for fragment in self.fragments(version)}
+
+    def _layout(self, version: int) -> Layout:
+        return layout_of(self.checkout(version).lance_schema)
+
+    def _difference(self, one: int, other: int) -> tuple[list[FragmentMetadata], list[FragmentMetadata]]:
+        """Returns the fragments that only the one version has as they are, and those that only the other has."""
+        these, those = self.states(one), self.states(other)
+        return [these[s] for s in these.keys() - those.keys()], [
+            those[s] for s in those.keys() - these.keys()
+        ]
+
     def _live_commit(self, version: int) -> Commit | None:
         if not self.is_readable(version):
             return None
@@ -205,8 +245,7 @@ class History:
         later = self.checkout(after)
         if not set(self.checkout(before).fragment_ids()) < set(later.fragment_ids()):
             return False
-        states = set(map(state_of, self.fragments(after)))
-        return states.issuperset(map(state_of, self.fragments(before))) and self.is_distinct(before)
+        return self.states(before).keys() <= self.states(after).keys() and self.is_distinct(before)
 
 
 def with_fingerprint(pin: Pin, store: Store) -> Pin:

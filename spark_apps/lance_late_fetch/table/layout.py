@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 from lance_late_fetch.spec.hashing import digest
@@ -13,9 +14,12 @@ ORDER = f"{FOLDER}/order"
 CLEANED_HISTORY = f"{FOLDER}/history"
 #: What maintenance remembered of removed versions in format 1.
 ERASED = f"{FOLDER}/erased.json"
+#: How far each partition has been checked for changes.
+FRESHNESS = f"{FOLDER}/freshness.json"
+STATISTICS = f"{FOLDER}/statistics"
 PROGRESS = f"{FOLDER}/progress"
 
-_TEMPORARY = ("failures/", "inputs/", "measurements/", "probe-", "progress/", "scratch/")
+_TEMPORARY = ("failures/", "inputs/", "measurements/", "skipped/", "probe-", "progress/", "scratch/")
 #: Format 1 has a time here. This one is later than any, so that release 0.2.0 reads the receipt, and stops.
 _LATEST = "99999999T"
 _RECEIPT = re.compile(rf"{RECEIPTS}/{_LATEST}(\d{{12}})-(\w+)-(\w+)-\w+\.json")
@@ -41,6 +45,7 @@ class ReceiptName:
         return cls(receipt.sequence, path, tag, receipt.run_key)
 
     @classmethod
+    @lru_cache(1 << 16)
     def parse(cls, path: str) -> Self:
         if match := _RECEIPT.fullmatch(path):
             return cls(int(match[1]), path, match[2], match[3])
@@ -111,8 +116,18 @@ def measurements(run_key: str, try_number: int) -> str:
     return f"{FOLDER}/measurements/{run_key}-{try_number}.json"
 
 
-def scratch(attempt_id: str) -> str:
-    return f"{FOLDER}/scratch/{attempt_id}"
+def skipped(run_key: str) -> str:
+    """The partitions that a backfill's driver has left alone."""
+    return f"{FOLDER}/skipped/{run_key}.json"
+
+
+def statistics(source_uri: str | None) -> str:
+    """What is known of a source's data files, or for None of the table's own."""
+    return f"{STATISTICS}/{digest(source_uri) if source_uri else 'own'}.json"
+
+
+def scratch(name: str) -> str:
+    return f"{FOLDER}/scratch/{name}"
 
 
 def probe(name: str) -> str:

@@ -125,11 +125,18 @@ class Store:
             raise JobError(f"There is no Lance table at {self.uri}. Check the URI and the connection.")
         return dataset
 
-    def commit(self, transaction: lance.Transaction, retries: int = 0) -> lance.LanceDataset:
+    def commit(
+        self, transaction: lance.Transaction, retries: int = 0, *, stable_row_ids: bool = False
+    ) -> lance.LanceDataset:
+        """`stable_row_ids` is for the commit that creates the table."""
         with self.access("commit to"):
             # By URI, not by dataset: only then does Lance fail if the version that was read has been cleaned away.
             return lance.LanceDataset.commit(
-                self.uri, transaction, max_retries=retries, storage_options=self.storage_options
+                self.uri,
+                transaction,
+                max_retries=retries,
+                storage_options=self.storage_options,
+                enable_stable_row_ids=stable_row_ids or None,
             )
 
     @contextlib.contextmanager
@@ -175,6 +182,13 @@ class Store:
             return self._download(path)
         except StoreError:  # its owner may have replaced or deleted the file during the download
             return self._download(path) if self.exists(path) else None
+
+    def read_notes(self, path: str) -> dict[str, Any]:
+        """Reads a file that only saves time. One that is missing or damaged counts as empty."""
+        try:
+            return self._download(path)
+        except LateFetchError:
+            return {}
 
     def take_json(self, path: str) -> dict[str, Any] | None:
         """Reads a file that is needed only once, and deletes it."""

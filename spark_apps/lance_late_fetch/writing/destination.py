@@ -8,10 +8,12 @@ import lance
 import pyarrow as pa
 
 from lance_late_fetch.arrow.cast import conform, conform_column
+from lance_late_fetch.arrow.schemas import parse_schema
 from lance_late_fetch.arrow.types import fits
 from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.reading.partition import Partition, natural_type, typed_value
 from lance_late_fetch.spec import increment
+from lance_late_fetch.spec.new_table import NewTable
 from lance_late_fetch.spec.values import PartitionValue
 from lance_late_fetch.table.columns import check_names, find_name, portable
 from lance_late_fetch.table.fields import Layout, layout_of
@@ -38,6 +40,10 @@ class Destination:
     additions: tuple[pa.Field, ...] = ()
     #: The field ids of the other columns, when they were matched.
     layout: Layout = field(default_factory=dict)
+    #: For a table that does not exist yet.
+    stable_row_ids: bool = False
+    #: The columns by whose values the written rows are counted.
+    counted_by: pa.Schema | None = None
 
     def arrange(self, columns: dict[str, pa.Array], rows: int) -> Iterator[pa.RecordBatch]:
         """Yields a batch of the result as the target stores it. It is split if a dictionary would overflow."""
@@ -75,6 +81,7 @@ def match_columns(
     *,
     merge_schema: bool = False,
     own_column: str | None = None,
+    new_table: NewTable | None = None,
 ) -> Destination:
     """Refuses a result that does not fit the table. It changes nothing.
 
@@ -86,7 +93,10 @@ def match_columns(
     head = store.open()
     if head is not None:
         require_distinct_ids(head, store.uri)
-    stored, new, filled_by = pair_columns(fields, store, head, may_retype=merge_schema)
+    new_table = new_table or NewTable()
+    declared = parse_schema(new_table.schema) if head is None and new_table.schema is not None else None
+    check_names(declared.names if declared else [])
+    stored, new, filled_by = pair_columns(fields, store, head, may_retype=merge_schema, declared=declared)
 
     values = {}
     for column, value in partition.items():
@@ -107,15 +117,20 @@ def match_columns(
             raise JobError(f"The result lacks column {name!r}, which {store.uri} requires.")
         log.warning("The result lacks the target's column %r, so it is null in this run's rows.", name)
     fillers = tuple(filled_by.get(name) for name in (*stored, *new))
-    if head is None:
-        schema = pa.schema(map(portable, new.values()), result.metadata)
-        return Destination(store, schema, Partition(values), fillers, False, version_for_new_table(schema))
-
-    if (unasked := [name for name in new if name != own_column]) and not merge_schema:
+    unasked = [name for name in new if name != own_column and (head is not None or name not in values)]
+    if unasked and (head is not None or declared) and not merge_schema:
         raise JobError(
-            f"{store.uri} has no column {', '.join(map(repr, unasked))}. "
-            "Set merge_schema to add it, or leave it out of the result."
+            f"{'The schema of the new table ' * (head is None)}{store.uri} has no column "
+            f"{', '.join(map(repr, unasked))}. Set merge_schema to add it, or leave it out of the result."
         )
+    if head is None:
+        metadata = {**(result.metadata or {}), **((declared and declared.metadata) or {})}
+        schema = pa.schema([*stored.values(), *map(portable, new.values())], metadata or None)
+        version = new_table.file_version or version_for_new_table(schema)
+        return Destination(
+            store, schema, Partition(values), fillers, False, version, stable_row_ids=new_table.stable_row_ids
+        )
+
     additions = tuple(portable(each.with_nullable(True)) for each in new.values())
     require_can_add(store, head, additions)
     layout = {number: what for number, what in layout_of(head.lance_schema).items() if what[0][0] in stored}
@@ -126,17 +141,25 @@ def match_columns(
 
 
 def pair_columns(
-    fields: Sequence[pa.Field], store: Store, head: lance.LanceDataset | None, *, may_retype: bool
+    fields: Sequence[pa.Field],
+    store: Store,
+    head: lance.LanceDataset | None,
+    *,
+    may_retype: bool,
+    declared: pa.Schema | None = None,
 ) -> tuple[dict[str, pa.Field], dict[str, pa.Field], dict[str, str]]:
-    """Returns the table's columns, the columns that it lacks, and for each of both the field that fills it."""
-    stored = {each.name: each for each in (() if head is None else head.schema)}
+    """Returns the table's columns, the columns that it lacks, and for each of both the field that fills it.
+
+    `declared` is the schema of a table that does not exist yet.
+    """
+    stored = {each.name: each for each in (declared or () if head is None else head.schema)}
     stored_names, new, filled_by = list(stored), {}, dict[str, str]()
     for given in fields:
         name = given.name if given.name in stored else find_name(given.name, stored_names)
         if name in filled_by:
             raise JobError(f"Result columns {filled_by[name]!r} and {given.name!r} both match {name!r}.")
-        if head is not None and name is not None and not fits(given.type, stored[name].type):
-            if not (may_retype and is_abandoned(store, head, name)):
+        if name is not None and not fits(given.type, stored[name].type):
+            if not (head is not None and may_retype and is_abandoned(store, head, name)):
                 raise JobError(
                     f"Column {given.name!r} is {given.type} in the result but {stored[name].type} in {store.uri}, "
                     "which could lose data. Cast it, or write to another table."

@@ -1,17 +1,22 @@
 """The last step of a worker: it writes its rows as fragments that no version refers to yet."""
 
+import tempfile
+import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import lance
 import pyarrow as pa
+from lance.file import LanceFileWriter
 from lance.fragment import DataFile, FragmentMetadata, write_fragments
 from lance.schema import LanceSchema
 
 from lance_late_fetch.errors import STORE_ERRORS, JobError, TransientError, brief
 from lance_late_fetch.reading.assemble import Assembler, Rows
-from lance_late_fetch.table import lance_errors
+from lance_late_fetch.reading.partition import distinct_rows
+from lance_late_fetch.table import lance_errors, layout
 from lance_late_fetch.table.fields import Layout, layout_of
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.destination import Destination
@@ -30,6 +35,8 @@ class Staged:
     rows_produced: int
     #: (address column, source column) → the bytes taken.
     fetched: dict[tuple[str, str], int]
+    #: By the values of `Destination.counted_by`.
+    rows_by_partition: Counter[tuple[object, ...]]
 
     @property
     def fetched_bytes(self) -> int:
@@ -56,19 +63,25 @@ def stage(
     on_progress: Callable[[int, int], None] = lambda rows, size: None,
 ) -> Staged:
     done = produced = 0
+    counts: Counter[tuple[object, ...]] = Counter()
 
     def arranged() -> Iterator[pa.RecordBatch]:
         nonlocal done, produced
         for assembled in assembler.assemble(batches):
             rows = transform(assembled) if transform else assembled
             produced += rows.count
-            if rows.count:
-                yield from destination.arrange(rows.columns, rows.count)
+            for batch in destination.arrange(rows.columns, rows.count) if rows.count else ():
+                if destination.counted_by:
+                    keys, sizes = distinct_rows(batch, destination.counted_by)
+                    counts.update(
+                        {tuple(key.values()): size for key, size in zip(keys.to_pylist(), sizes, strict=True)}
+                    )
+                yield batch
             done += assembled.count
             on_progress(done, sum(assembler.fetched.values()))
 
     fragments, schema = write_files(arranged(), destination)
-    return Staged(fragments, layout_of(schema), assembler.rows_received, produced, assembler.fetched)
+    return Staged(fragments, layout_of(schema), assembler.rows_received, produced, assembler.fetched, counts)
 
 
 def write_files(
@@ -98,6 +111,16 @@ def write_files(
     assert head is not None
     assert isinstance(operation, lance.LanceOperation.Append)
     return list(operation.fragments), head.lance_schema
+
+
+def empty_fragment(destination: Destination) -> FragmentMetadata:
+    """Writes a fragment without rows. A commit can give a new table its file version only through a data file."""
+    name, schema, version = f"{uuid.uuid4()}.lance", destination.schema, destination.file_version
+    with tempfile.TemporaryDirectory() as folder, destination.store.access("write to"):
+        model = lance.write_dataset(schema.empty_table(), folder, data_storage_version=version)  # type: ignore[arg-type]
+        LanceFileWriter(path := f"{folder}/{layout.data_file(name)}", schema, version=version).close()
+        destination.store.files.upload_file(path, layout.data_file(name))
+        return FragmentMetadata(0, [DataFile.create(model, name)], 0)
 
 
 @contextmanager

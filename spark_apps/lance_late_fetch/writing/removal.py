@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import lance
 from lance.fragment import FragmentMetadata
 
-from lance_late_fetch.reading.partition import Partition
-from lance_late_fetch.table.fragments import state_of
+from lance_late_fetch.reading.partition import RowsByValue
+from lance_late_fetch.reading.statistics import FEWEST_FILES, Spread, TableStatistics
+from lance_late_fetch.table.fragments import fragment_at, fragments_of, state_of
 from lance_late_fetch.table.store import Store
 
 #: A fragment's state → how many rows to remove from it, and what is left of it if anything is.
@@ -24,17 +26,23 @@ class Removal:
 class Remover:
     """Remembers what it has found, so that after a conflict it reads only the fragments that changed."""
 
-    def __init__(self, store: Store, partition: Partition) -> None:
-        self._store, self._partition = store, partition
+    def __init__(self, store: Store, rows: RowsByValue, statistics: TableStatistics) -> None:
+        self._store, self._rows, self._statistics = store, rows, statistics
         self.planned: Planned = {}
 
-    def plan(self, fragments: Sequence[lance.LanceFragment]) -> Removal:
-        if not self._partition.values:
-            rows = sum(fragment.physical_rows - fragment.num_deletions for fragment in fragments)
-            return Removal([fragment.fragment_id for fragment in fragments], [], rows)
-        by_state = {state_of(fragment.metadata): fragment for fragment in fragments}
+    def candidates(self, head: lance.LanceDataset, spread: Spread | None = None) -> list[FragmentMetadata]:
+        """Returns the fragments that may have a row to remove."""
+        fragments = fragments_of(head)
+        if len(fragments) < FEWEST_FILES:
+            return fragments
+        return self._statistics.candidates(head, fragments, self._rows.conditions, spread)
+
+    def plan(self, head: lance.LanceDataset) -> Removal:
+        if not self._rows.columns:
+            return Removal(list(head.fragment_ids()), [], head.count_rows())
+        by_state = {state_of(fragment): fragment_at(head, fragment.id) for fragment in self.candidates(head)}
         unread = [state for state in by_state if state not in self.planned]
-        found = self._store.each(self._plan_fragment, [by_state[state] for state in unread])
+        found = self._store.each(partial(_plan_fragment, self._rows), [by_state[state] for state in unread])
         self.planned.update(zip(unread, found, strict=True))
         plans = [(fragment.fragment_id, *self.planned[state]) for state, fragment in by_state.items()]
         return Removal(
@@ -43,13 +51,16 @@ class Remover:
             sum(rows for _, rows, _ in plans),
         )
 
-    def plan_share(self, shares: int, share: int) -> Planned:
-        """Searches one share of the head's fragments. Executors do this for a large table."""
-        with self._store.access("read"):
-            self.plan([f for f in self._store.head().get_fragments() if f.fragment_id % shares == share])
-        return self.planned
 
-    def _plan_fragment(self, fragment: lance.LanceFragment) -> tuple[int, FragmentMetadata | None]:
-        offsets = self._partition.offsets_in(fragment)
-        is_mixed = 0 < len(offsets) < fragment.physical_rows - fragment.num_deletions
-        return len(offsets), fragment.delete_rows(offsets.tolist()) if is_mixed else None
+def plan_share(store: Store, rows: RowsByValue, fragment_ids: Sequence[int]) -> Planned:
+    """Searches some of the head's fragments. Executors do this for a large table."""
+    with store.access("read"):
+        fragments = list(filter(None, map(store.head().get_fragment, fragment_ids)))
+        found = store.each(partial(_plan_fragment, rows), fragments)
+    return {state_of(fragment.metadata): plan for fragment, plan in zip(fragments, found, strict=True)}
+
+
+def _plan_fragment(rows: RowsByValue, fragment: lance.LanceFragment) -> tuple[int, FragmentMetadata | None]:
+    offsets = rows.offsets_in(fragment)
+    is_mixed = 0 < len(offsets) < fragment.physical_rows - fragment.num_deletions
+    return len(offsets), fragment.delete_rows(offsets.tolist()) if is_mixed else None

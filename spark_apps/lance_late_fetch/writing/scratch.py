@@ -16,8 +16,8 @@ from lance_late_fetch.writing.fragments import Staged, write_files
 _BASE_ID = 1
 
 
-def scratch_table(target: Store, attempt_id: str) -> AbstractContextManager[Store]:
-    return target.child(layout.scratch(attempt_id)).dropped_afterwards()
+def scratch_table(target: Store, name: str) -> AbstractContextManager[Store]:
+    return target.child(layout.scratch(name)).dropped_afterwards()
 
 
 def staged_table(at: Store, destination: Destination, staged: Sequence[Staged]) -> Table:

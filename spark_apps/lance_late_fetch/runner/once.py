@@ -1,7 +1,8 @@
-"""Runs a job once. The operators, the command line and the library all come through here."""
+"""Publishes one run exactly once."""
 
 import contextlib
 import logging
+import re
 from pathlib import PurePosixPath
 from typing import Protocol
 
@@ -17,19 +18,7 @@ from lance_late_fetch.table.store import Store
 
 logger = logging.getLogger(__name__)
 
-_OTHER_FORMATS = (
-    ".parquet",
-    ".pq",
-    ".orc",
-    ".avro",
-    ".csv",
-    ".tsv",
-    ".json",
-    ".jsonl",
-    ".ndjson",
-    ".arrow",
-    ".gz",
-)
+_OTHER_FORMATS = re.compile(r"\.(parquet|pq|orc|avro|csv|tsv|json|jsonl|ndjson|arrow|gz)")
 
 
 class Launcher(Protocol):
@@ -37,18 +26,14 @@ class Launcher(Protocol):
         """Starts a driver for the job, and waits for it. Raises if it sees the job fail."""
 
 
-def run(job: Job, credentials: Credentials, launcher: Launcher) -> Receipt | None:
-    """Returns the run's receipt, or None if the job had nothing to do.
-
-    Only the target tells whether the run has published, because exit codes and output can be lost.
-    """
+def run_once(job: Job, credentials: Credentials, launcher: Launcher) -> Receipt | None:
+    """Publishes a run unless a try of it has. Only the target tells that, because exit codes can be lost."""
     target, run_key = Store(job.target.table, credentials.target), job.attempt.run_key
     log = ReceiptLog(target)
     if receipt := log.receipt_of(run_key):
         logger.info("Try %s of this run has already published, so Spark is not started.", receipt.try_number)
         return receipt
-    if log.history is None:
-        _require_table_name(target)
+    require_table_name(log)
     with leaving_no_trace_if_refused(target, job.attempt):
         prepared = prepare(job, credentials, log)
         if prepared is None:
@@ -79,8 +64,11 @@ def prepare(job: Job, credentials: Credentials, log: ReceiptLog) -> Job | None:
     return prepared
 
 
-def _require_table_name(target: Store) -> None:
-    if (suffix := PurePosixPath(target.folder[1]).suffix.lower()) in _OTHER_FORMATS:
+def require_table_name(log: ReceiptLog) -> None:
+    target = log.store
+    if log.history is None and _OTHER_FORMATS.fullmatch(
+        suffix := PurePosixPath(target.folder[1]).suffix.lower()
+    ):
         raise JobError(
             f"The target {target.uri} is named like a {suffix} file, but a run writes only Lance tables. "
             "Give it a name that ends in .lance."

@@ -1,0 +1,38 @@
+"""Tells whether two launches pass the same Spark settings, as far as those can change a result."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from lance_late_fetch.spec.hashing import digest
+
+#: These say only where and how fast a job runs. Many of them differ from run to run.
+_WITHOUT_EFFECT = re.compile(
+    r"spark\.(app|ui|log|eventLog|history|metrics|openlineage|dynamicAllocation|network|cores|yarn)\..*"
+    r"|spark\.(driver|executor)\.(host|port|bindAddress|memory\w*|cores|instances)"
+    r"|spark\.kubernetes\..*(label|annotation|[nN]ame).*"
+)
+_PROPERTY = re.compile(r"^\s*([^#!\s=:][^\s=:]*)[ \t]*[=:]?[ \t]*(.*?)\s*$", re.MULTILINE)
+
+
+def effective_settings(conf: Mapping[str, object], properties_file: str | None = None) -> dict[str, str]:
+    """Returns the site's spark-defaults.conf, the properties file and `conf`. The later of two wins."""
+    home = os.environ.get("SPARK_HOME")
+    site = os.environ.get("SPARK_CONF_DIR") or (home and f"{home}/conf")
+    files = filter(None, [site and f"{site}/spark-defaults.conf", properties_file])
+    return {
+        **{key: value for file in files for key, value in _properties(file)},
+        **{key: str(value) for key, value in conf.items()},
+    }
+
+
+def settings_hash(conf: Mapping[str, object], properties_file: str | None = None) -> str:
+    settings = effective_settings(conf, properties_file)
+    return digest({key: value for key, value in settings.items() if not _WITHOUT_EFFECT.fullmatch(key)})
+
+
+def _properties(file: str) -> Iterator[tuple[str, str]]:
+    with contextlib.suppress(OSError):  # spark-submit reports a file that it needs and cannot read
+        yield from _PROPERTY.findall(Path(file).read_text(encoding="utf-8", errors="replace"))

@@ -1,0 +1,113 @@
+"""The base of the operators that write a query's rows to a target."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from airflow_lance import templated
+from airflow_lance.operators.spark_job import LanceSparkJobOperator, pinned_uri
+from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.job import Target
+from lance_late_fetch.spec.modes import Mode
+from lance_late_fetch.spec.new_table import NewTable
+from lance_late_fetch.spec.query import Query, names
+from lance_late_fetch.spec.table import TableRef, clean_uri
+
+
+class LanceQueryOperator(LanceSparkJobOperator):
+    """Takes the arguments of SparkSubmitOperator too, except `application`.
+
+    :param sources: The query's table names, each with the output of a LanceSnapshotOperator, or with a
+        URI that ends in `.parquet`. (templated)
+    :param sql: One query, or the path of a `.sql` file. (templated)
+    :param job: In place of `sql`, a "module:function" that gets the sources and parameters as keywords,
+        and returns a DataFrame.
+    :param transform: A "module:function" or "module:Class" that is run on each Arrow batch of the result.
+    :param checks: What must hold before the result is published. (templated)
+    :param parameters: Values for the query's `:name` markers. Spark binds them. (templated)
+    :param target_uri: The table to write. It is created if missing. (templated)
+    :param target_conn_id: Its connection. Local paths need none. (templated)
+    :param target_as: A name under which the query sees the target as it is now.
+    :param new_table: How a missing target is created.
+    :param allow_empty: Lets an empty result remove rows. (templated)
+    :param merge_schema: Adds the result's new columns to the target. (templated)
+    :param require_late: Columns, as `html` or `crawl.html`, that fail the run if they would be shuffled.
+    :param code_version: Any text that changes whenever your Python code does. `skip_unchanged` needs it to
+        skip such a job. (templated)
+    """
+
+    template_fields: Sequence[str] = (
+        *("sources", "sql", "parameters", "target_uri", "target_conn_id"),
+        *("allow_empty", "merge_schema", "checks", "code_version"),
+        *LanceSparkJobOperator.template_fields,
+    )
+    template_ext: Sequence[str] = (".sql",)
+    template_fields_renderers = {"sql": "sql", "sources": "json", "parameters": "json"}  # noqa: RUF012
+
+    def __init__(
+        self,
+        *,
+        sources: Mapping[str, Any],
+        target_uri: str,
+        sql: str | None = None,
+        job: str | None = None,
+        transform: str | None = None,
+        checks: Checks | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        target_conn_id: str | None = None,
+        target_as: str | None = None,
+        new_table: NewTable | None = None,
+        allow_empty: bool | str = False,
+        merge_schema: bool | str = False,
+        require_late: Sequence[str] = (),
+        code_version: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        # What no template can change is refused while the DAG is parsed.
+        for name, source in sources.items() if isinstance(sources, Mapping) else ():
+            templated.require_pin_or_template(source, f"Source {name!r}")
+        if (sql is None) == (job is None):
+            raise ValueError("Give exactly one of sql and job.")
+        if not isinstance(new_table, NewTable | None):
+            raise TypeError(f"new_table is a {type(new_table).__name__}. Give NewTable(schema=...).")
+        self.sources = sources
+        self.sql = sql
+        self.job = job
+        self.transform = transform
+        self.checks = checks
+        self.parameters = parameters
+        self.target_uri = target_uri
+        self.target_conn_id = target_conn_id
+        self.target_as = target_as
+        self.new_table = new_table
+        self.allow_empty = allow_empty
+        self.merge_schema = merge_schema
+        self.require_late = list(names(require_late))
+        self.code_version = code_version
+        pinned = sources.values() if isinstance(sources, Mapping) else ()
+        self.declare_tables(kwargs, reads=map(pinned_uri, pinned), writes=[target_uri])
+
+    def query(self) -> Query:
+        return Query(
+            {name: templated.source(source, f"source {name!r}") for name, source in self.sources.items()},
+            self.sql,
+            self.parameters or {},
+            tuple(self.require_late),
+            self.job,
+            self.transform,
+            tuple(self.trust_indexes),
+            target_as=self.target_as,
+            code_version=None if templated.is_unset(self.code_version) else str(self.code_version),
+        )
+
+    def write_options(self) -> dict[str, Any]:
+        """Returns the options that every mode has which writes rows."""
+        return {
+            "allow_empty": templated.flag(self.allow_empty, "allow_empty"),
+            "merge_schema": templated.flag(self.merge_schema, "merge_schema"),
+            "new_table": self.new_table,
+        }
+
+    def target(self, mode: Mode) -> Target:
+        table = TableRef(clean_uri(self.target_uri), self.target_conn_id or None)
+        return Target(table, mode, self.checks and self.checks.rendered())

@@ -1,0 +1,166 @@
+"""Replaces the partitions that the result has rows for."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lance_late_fetch.arrow.cast import same_values
+from lance_late_fetch.commit.order import take_place
+from lance_late_fetch.commit.receipt_log import ReceiptLog
+from lance_late_fetch.commit.requirements import in_order
+from lance_late_fetch.errors import ComputeAgain, JobError, Superseded, choices
+from lance_late_fetch.modes.rows import RowChange, match_rows, own_reads, remover_for, write_rows
+from lance_late_fetch.modes.staging import Staging
+from lance_late_fetch.reading.assemble import Rows
+from lance_late_fetch.reading.partition import Partitions, distinct_rows, partition_type
+from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.modes import ReplaceDynamic
+from lance_late_fetch.spec.scope import PartitionScope, PartitionsScope, Scope, overlapping
+from lance_late_fetch.spec.values import MOST_PARTITIONS, PartitionText, partitions_label
+from lance_late_fetch.table.columns import find_name
+from lance_late_fetch.table.store import Store
+from lance_late_fetch.writing.destination import Destination
+
+logger = logging.getLogger(__name__)
+
+
+def prepare(mode: ReplaceDynamic, job: Job, sources: Mapping[str, Store], log: ReceiptLog) -> Job:
+    return replace(job, attempt=take_place(log.store, job.attempt))
+
+
+def stage(mode: ReplaceDynamic, staging: Staging) -> RowChange:
+    destination, transform = match_rows(staging, mode, {})
+    columns = _columns(mode, staging, destination)
+    schema = pa.schema((name, partition_type(destination.schema.field(name))) for name in columns)
+    given = pa.schema(field.with_name(columns[field.name]) for field in schema)
+    expected = Partitions(_few(staging.distinct(given, MOST_PARTITIONS + 1)).rename_columns(schema.names))
+
+    stores = {name: source.store for name, source in staging.sources.items()}
+    order = _NoLaterRuns(staging.job, expected.texts, stores)
+    left = order.superseded(ReceiptLog(staging.target))
+    if transform:
+        transform = partial(_keeping_partitions, transform, given)
+    if left:
+        logger.warning("Leaving %s, which a later run has published.", partitions_label(left))
+        tags = {PartitionScope(partition).tag for partition in left}
+        keys = expected.keys.filter([PartitionScope(partition).tag in tags for partition in expected.texts])
+        transform = partial(_without, transform, Partitions(keys.rename_columns(given.names)))
+    destination = replace(destination, counted_by=schema)
+    staged = write_rows(staging, destination, transform)
+
+    # A transform may drop all rows of a partition, and a query that runs twice may give other rows.
+    counts = sorted(
+        sum((task.rows_by_partition for task in staged), Counter()).items(), key=lambda pair: repr(pair[0])
+    )
+    written = Partitions(
+        _few(pa.table([[key[at] for key, _ in counts] for at in range(len(schema))], schema=schema))
+    )
+    receipt = replace(
+        staging.receipt(), partitions=written.texts, partition_rows=[rows for _, rows in counts], skipped=left
+    )
+    return RowChange(
+        destination,
+        staged,
+        receipt,
+        PartitionsScope(written.texts),
+        [replace(order, partitions=written.texts), *own_reads(staging, written)],
+        remover_for(staging, destination, written) if counts else None,
+        mode.allow_empty,
+        staging.reads(),
+    )
+
+
+@dataclass(frozen=True)
+class _NoLaterRuns:
+    """No partition of the result has been published by a run that this one must yield to."""
+
+    job: Job
+    partitions: Sequence[PartitionText]
+    sources: Mapping[str, Store]
+
+    def check(self, log: ReceiptLog) -> None:
+        if lost := self.superseded(log):
+            raise ComputeAgain(f"A later run has published {partitions_label(lost)} meanwhile.")
+
+    def superseded(self, log: ReceiptLog) -> list[PartitionText]:
+        pending, lost = list(self.partitions), []
+        while pending and (rival := self._rival(PartitionsScope(pending), log)):
+            suspects = overlapping(pending, rival.partitions)
+            lost += [each for each in suspects if self._rival(PartitionScope(each), log)]
+            seen = set(map(id, suspects))
+            pending = [each for each in pending if id(each) not in seen]
+        return lost
+
+    def _rival(self, scope: Scope, log: ReceiptLog) -> Superseded | None:
+        try:
+            for requirement in in_order(self.job, scope, self.sources):
+                requirement.check(log)
+        except Superseded as error:
+            return error
+        return None
+
+
+def _columns(mode: ReplaceDynamic, staging: Staging, destination: Destination) -> dict[str, str]:
+    """Returns the target's name of each partition column, with the query's name of it."""
+    columns, names = {}, staging.schema.names
+    for wanted in mode.columns:
+        given = find_name(wanted, names)
+        if given is None:
+            raise JobError(f"The query gives no column {wanted!r} to partition by. {choices(wanted, names)}")
+        if given not in destination.filled_by:
+            raise _changed(given)
+        name = destination.schema.names[destination.filled_by.index(given)]
+        # The rows that this run is meant to replace would be null in a new column, and would stay.
+        if any(name == field.name for field in destination.additions) and staging.target.head().count_rows():
+            raise JobError(f"{staging.target.uri} has no partition column {name!r}.")
+        columns[name] = given
+    return dict(sorted(columns.items()))
+
+
+def _few(keys: pa.Table) -> pa.Table:
+    if len(keys) > MOST_PARTITIONS:
+        raise JobError(
+            f"The result has over {MOST_PARTITIONS:,} partitions by {', '.join(keys.column_names)}, which is the "
+            "most that one run replaces. Partition by a coarser column, or upsert by a key."
+        )
+    return keys
+
+
+def _keeping_partitions(transform: Callable[[Rows], Rows], columns: pa.Schema, rows: Rows) -> Rows:
+    """Runs a transform, which may add, drop and reorder rows, but not move one to another partition."""
+    made = transform(rows)
+    if not made.count:
+        return made
+    before, after = (
+        dict(zip(map(repr, keys.to_pylist()), counts, strict=True))
+        for keys, counts in (distinct_rows(_batch(each, columns.names), columns) for each in (rows, made))
+    )
+    others = (rows.columns.keys() & made.columns.keys()) - set(columns.names)
+    is_row_by_row = before != after and any(same_values(made.columns[n], rows.columns[n]) for n in others)
+    if is_row_by_row or not after.keys() <= before.keys():
+        raise _changed(", ".join(columns.names))
+    return made
+
+
+def _without(transform: Callable[[Rows], Rows] | None, left: Partitions, rows: Rows) -> Rows:
+    made = transform(rows) if transform else rows
+    if not made.count:
+        return made
+    kept = pc.invert(left.contains(_batch(made, left.columns)))
+    return Rows({name: array.filter(kept) for name, array in made.columns.items()}, kept.true_count)
+
+
+def _batch(rows: Rows, names: Sequence[str]) -> pa.RecordBatch:
+    return pa.record_batch({name: rows.columns[name] for name in names})
+
+
+def _changed(column: str) -> JobError:
+    return JobError(
+        f"The transform changes or drops the partition column {column!r}. With dynamic_partitions, compute that "
+        "column in the query, and hand it on unchanged."
+    )

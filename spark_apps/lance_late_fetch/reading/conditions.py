@@ -1,0 +1,101 @@
+"""Conditions on one column that can be tested against the range of a data file's values."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import lru_cache
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import types
+
+from lance_late_fetch.arrow.cast import conform
+from lance_late_fetch.arrow.types import is_text, plain_type
+
+#: The smallest value, the largest, and whether there is a null. The values are None if all are null.
+Range = tuple[Any, Any, bool]
+
+_LITERAL = r"(date |timestamp\(\d\) )?'((?:[^']|'')*)'|(-?\d+)|(true|false)"
+#: The simple filters that `catalyst/filters.py` writes.
+_FILTER = re.compile(rf"`([^`]+)` (?:([<>]=?|=) (?:{_LITERAL})|IN \((?:(?:{_LITERAL})(?:, )?)+\))")
+_LIKE_A_DATE = re.compile(r"\d{4}[-/]\d\d[-/\d T:.+Z]*|20\d{6}")
+_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_EPOCH = datetime(1970, 1, 1)  # noqa: DTZ001
+
+
+@dataclass(frozen=True)
+class Condition:
+    column: str
+    #: "=" means any of the values.
+    operator: str
+    #: In order, and as `comparable` gives them.
+    values: tuple[Any, ...]
+    or_null: bool = False
+    #: Whether such a column usually keeps to a narrow range in each file, as a date does.
+    is_like_a_partition: bool = True
+
+    def may_hold_in(self, known: Range) -> bool:
+        low, high, has_null = known
+        if self.or_null and has_null:
+            return True
+        if low is None or not self.values:
+            return False
+        if type(low) is not type(self.values[0]):  # the column has been given another type
+            return True
+        if self.operator == "=":
+            at = bisect_left(self.values, low)
+            return at < len(self.values) and self.values[at] <= high
+        (value,) = self.values
+        return bool(
+            {"<": low < value, "<=": low <= value, ">": high > value, ">=": high >= value}[self.operator]
+        )
+
+
+def one_of(column: str, values: pa.Array) -> Condition:
+    return Condition(column, "=", tuple(sorted(set(comparable(values.drop_null())))), values.null_count > 0)
+
+
+def conditions_in(filters: Iterable[str]) -> list[Condition]:
+    """Returns the conditions of those filters that compare a column with constants."""
+    return list(filter(None, map(_parsed, filters)))
+
+
+def is_on_dates(text: str) -> bool:
+    """Whether a filter compares a column with dates or times, and nothing else."""
+    return any(condition.is_like_a_partition for condition in conditions_in([text]))
+
+
+def is_comparable(kind: pa.DataType) -> bool:
+    tests = is_text, types.is_integer, types.is_boolean, types.is_date, types.is_timestamp
+    return any(test(plain_type(kind)) for test in tests)
+
+
+def comparable(values: pa.Array) -> list[Any]:
+    """Returns text as it is, and anything else as integers. A date or a time counts nanoseconds."""
+    kind = plain_type(values.type)
+    values = conform(values, kind)
+    if types.is_date32(kind):
+        return [days * 86_400 * 10**9 for days in values.cast(pa.int32()).to_pylist()]
+    if types.is_temporal(kind):
+        scale = _NANOSECONDS[getattr(kind, "unit", "ms")]
+        return [count * scale for count in values.cast(pa.int64()).to_pylist()]
+    return [value if isinstance(value, str) else int(value) for value in values.to_pylist()]
+
+
+@lru_cache(4096)
+def _parsed(text: str) -> Condition | None:
+    if not (match := _FILTER.fullmatch(text)):
+        return None
+    values: list[Any] = []
+    is_temporal = True
+    for prefix, quoted, number, truth in re.findall(_LITERAL, text[match.end(1) + 1 :]):
+        is_temporal &= bool(prefix or _LIKE_A_DATE.fullmatch(quoted))
+        if prefix:
+            values.append((datetime.fromisoformat(quoted) - _EPOCH) // timedelta(microseconds=1) * 1000)
+        else:
+            values.append(
+                int(number) if number else int(truth == "true") if truth else quoted.replace("''", "'")
+            )
+    return Condition(match[1], match[2] or "=", tuple(sorted(values)), is_like_a_partition=is_temporal)

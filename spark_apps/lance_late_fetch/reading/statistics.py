@@ -1,0 +1,188 @@
+"""What has been learnt of a table's data files. They never change, so it is kept for later runs.
+
+It lets a run pass over the files of other partitions without opening them. A source may be read-only, so what is
+known of it is kept in the target's folder too.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import lance
+import pyarrow as pa
+import pyarrow.compute as pc
+from lance.fragment import DataFile, FragmentMetadata
+
+from lance_late_fetch.arrow.cast import conform
+from lance_late_fetch.arrow.types import plain_type
+from lance_late_fetch.errors import LateFetchError
+from lance_late_fetch.reading.conditions import Condition, Range, comparable, is_comparable
+from lance_late_fetch.table import layout
+from lance_late_fetch.table.fields import top_field
+from lance_late_fetch.table.fragments import data_files, fragment_at, fragments_of
+from lance_late_fetch.table.store import Store
+
+#: Calls a function on shares of the items, on the executors, and returns the results.
+Spread = Callable[[Callable[[Any], Any], Sequence[Any]], Sequence[Any]]
+
+#: With fewer files, reading them all costs less than keeping notes on them.
+FEWEST_FILES = 8
+_MOST_FILES_FOR_ONE_MACHINE = 1000
+_LONGEST_TEXT = 100
+#: Only a random name shows that two files are the same.
+_RANDOM_NAME = re.compile(r"[0-9a-f-]{32,}\.lance")
+_FORMAT = 1
+
+
+def file_key(file: DataFile) -> str | None:
+    return file.path if _RANDOM_NAME.fullmatch(file.path) else None
+
+
+@dataclass
+class _Known:
+    #: "data file, field id" → its range, or None if it has none that is worth keeping.
+    ranges: dict[str, Range | None]
+    #: What `survey` has found, and in which files.
+    widths: dict[str, Any]
+
+
+class Statistics:
+    """The statistics of all the tables of one job."""
+
+    def __init__(self, target: Store | None = None, partition_columns: Collection[str] = ()) -> None:
+        """Without a target, nothing is kept."""
+        self._target, self._partition_columns = target, {name.lower() for name in partition_columns}
+        self._tables: dict[str, TableStatistics] = {}
+
+    def of(self, table: Store) -> "TableStatistics":
+        path = layout.statistics(None if self._target and self._target.is_same_as(table) else table.uri)
+        return self._tables.setdefault(
+            path, TableStatistics(table, self._target, path, self._partition_columns)
+        )
+
+    def save(self) -> None:
+        """Keeps what has been learnt. It never raises."""
+        for table in self._tables.values():
+            with contextlib.suppress(LateFetchError):
+                table.save()
+
+
+class TableStatistics:
+    def __init__(
+        self, table: Store, kept_in: Store | None, path: str, partition_columns: Collection[str]
+    ) -> None:
+        self._table, self._kept_in, self._path, self._partition_columns = (
+            table,
+            kept_in,
+            path,
+            partition_columns,
+        )
+        #: The latest version of which something has been learnt since the last save.
+        self._learnt_of: lance.LanceDataset | None = None
+
+    @property
+    def widths(self) -> dict[str, Any]:
+        return self._known.widths
+
+    def remember_widths(self, dataset: lance.LanceDataset, widths: dict[str, Any]) -> None:
+        self._known.widths = widths
+        self._has_learnt(dataset)
+
+    def candidates(
+        self,
+        dataset: lance.LanceDataset,
+        fragments: Sequence[FragmentMetadata],
+        conditions: Sequence[Condition],
+        spread: Spread | None = None,
+    ) -> list[FragmentMetadata]:
+        """Returns the fragments that may have a row which meets all the conditions."""
+        for condition in conditions:
+            # Other columns seldom exclude a file, and their values may be personal data.
+            if condition.is_like_a_partition or condition.column.lower() in self._partition_columns:
+                ranges = self.ranges(dataset, fragments, condition.column, spread)
+                fragments = [
+                    fragment
+                    for fragment, known in zip(fragments, ranges, strict=True)
+                    if known is None or condition.may_hold_in(known)
+                ]
+        return list(fragments)
+
+    def ranges(
+        self,
+        dataset: lance.LanceDataset,
+        fragments: Sequence[FragmentMetadata],
+        column: str,
+        spread: Spread | None = None,
+    ) -> list[Range | None]:
+        """Returns the range of a column in each fragment, deleted rows included. None if it is not known."""
+        schema = dataset.schema
+        if not fragments or column not in schema.names or not is_comparable(schema.field(column).type):
+            return [None] * len(fragments)
+        field_id, known = top_field(dataset.lance_schema, column).id(), self._known.ranges
+        keys = [_range_key(fragment, field_id) for fragment in fragments]
+        unread = [(key, f.id) for key, f in zip(keys, fragments, strict=True) if key and key not in known]
+        if spread and len(unread) > _MOST_FILES_FOR_ONE_MACHINE:
+            for found in spread(partial(_read_on_a_worker, self._table, dataset.version, column), unread):
+                known |= found
+        elif unread:
+            known |= _read_ranges(self._table, dataset, column, unread)
+        if unread:
+            self._has_learnt(dataset)
+        return [known.get(key) if key else None for key in keys]
+
+    def save(self) -> None:
+        """Keeps what is known of the files that the table still has."""
+        dataset, self._learnt_of = self._learnt_of, None
+        if self._kept_in and dataset is not None and len(dataset.fragment_ids()) >= FEWEST_FILES:
+            files = data_files(fragments_of(dataset))
+            ranges = {
+                key: known for key, known in self._known.ranges.items() if key.partition(" ")[0] in files
+            }
+            self._kept_in.write_json(self._path, {"format": _FORMAT, "ranges": ranges, "widths": self.widths})
+
+    def _has_learnt(self, dataset: lance.LanceDataset) -> None:
+        if self._learnt_of is None or dataset.version > self._learnt_of.version:
+            self._learnt_of = dataset
+
+    @cached_property
+    def _known(self) -> _Known:
+        data = self._kept_in.read_notes(self._path) if self._kept_in else {}
+        return _Known(data["ranges"], data["widths"]) if data.get("format") == _FORMAT else _Known({}, {})
+
+
+def _range_key(fragment: FragmentMetadata, field_id: int) -> str | None:
+    names = [file_key(file) for file in fragment.files if field_id in file.fields]
+    return f"{names[0]} {field_id}" if len(names) == 1 and names[0] and not fragment.overlays else None
+
+
+def _read_on_a_worker(
+    store: Store, version: int, column: str, wanted: Sequence[tuple[str, int]]
+) -> dict[str, Range | None]:
+    dataset = store.open(version)
+    return {} if dataset is None else _read_ranges(store, dataset, column, wanted)
+
+
+def _read_ranges(
+    store: Store, dataset: lance.LanceDataset, column: str, wanted: Sequence[tuple[str, int]]
+) -> dict[str, Range | None]:
+    def read(fragment_id: int) -> Range | None:
+        fragment = fragment_at(dataset, fragment_id)
+        # A restore can bring the deleted rows back.
+        options = {"include_deleted_rows": True, "with_row_id": True} if fragment.num_deletions else {}
+        ends, has_null = [], False
+        for batch in dataset.scanner([column], fragments=[fragment], **options).to_batches():  # type: ignore[arg-type]
+            values = conform(batch[column], plain_type(batch[column].type))
+            ends += comparable(pa.array(pc.min_max(values).values(), values.type).drop_null())
+            has_null |= values.null_count > 0
+        if any(isinstance(end, str) and len(end) > _LONGEST_TEXT for end in ends):
+            return None
+        return min(ends, default=None), max(ends, default=None), has_null
+
+    if dataset.data_storage_version == "0.1":  # Lance cannot scan the deleted rows of those files
+        return dict.fromkeys(key for key, _ in wanted)
+    with store.access("read"):
+        found = store.each(read, [number for _, number in wanted])
+    return {key: known for (key, _), known in zip(wanted, found, strict=True)}

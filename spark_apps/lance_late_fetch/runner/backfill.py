@@ -1,0 +1,163 @@
+"""Runs a backfill: each partition is a run of its own, and one driver runs them all in order."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from datetime import timedelta
+
+from lance_late_fetch.commit.order import leaving_no_trace_if_refused, take_place
+from lance_late_fetch.errors import JobError, LateFetchError, Superseded, TransientError
+from lance_late_fetch.freshness.for_a_job import FilesHash, JobFreshness
+from lance_late_fetch.reading.listings import local_files_hash
+from lance_late_fetch.reading.partition import partition_in
+from lance_late_fetch.runner.once import Launcher, prepare, require_table_name, run_once
+from lance_late_fetch.spec.backfill import Backfill, Backfilled, Skip
+from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.spec.values import PartitionText, PartitionValue, partition_label, partition_text
+from lance_late_fetch.table import layout
+
+log = logging.getLogger(__name__)
+
+
+def run_backfill(backfill: Backfill, credentials: Credentials, launcher: Launcher) -> Backfilled:
+    """Launches a driver unless no partition needs one, and reads from the target what has been published."""
+    target = _Target(backfill, credentials, local_files_hash)
+    store, skipped = target.log.store, dict[int, Skip]()
+    with leaving_no_trace_if_refused(store, backfill.attempt):
+        require_table_name(target.log)
+        first = next(
+            (at for at, why in target.pending(skipped) if not target.is_superseded(at, skipped)), None
+        )
+        if first is None:
+            log.info("No partition needs to run, so Spark is not started.")
+        else:
+            backfill = replace(backfill, attempt=take_place(store, backfill.attempt))
+            target.freshness.save()
+            try:
+                launcher.launch(replace(backfill, start=first), credentials)
+            finally:
+                left = store.take_json(layout.skipped(backfill.attempt.run_key)) or {}
+            skipped |= {int(at): Skip(why) for at, why in left.items()}
+            target.freshness.refresh()
+    receipts = [target.log.receipt_of(backfill.job_for(each).attempt.run_key) for each in backfill.partitions]
+    for at, receipt in enumerate(receipts):
+        if receipt is None and at not in skipped:
+            raise TransientError(
+                f"Spark's driver has ended, but {partition_label(target.text(at))} is not published."
+            )
+    left_alone = [(at, why) for at, why in sorted(skipped.items()) if receipts[at] is None]
+    before_a_clear = list(filter(None, (target.own_receipt(at) for at, _ in left_alone)))
+    target.freshness.save()
+    return Backfilled(
+        store.uri,
+        list(filter(None, receipts)),
+        [(target.text(at), why) for at, why in left_alone],
+        before_a_clear,
+    )
+
+
+def run_partitions(
+    backfill: Backfill, credentials: Credentials, launcher: Launcher, files_hash: FilesHash
+) -> None:
+    """The driver's side. A partition is looked at only when its turn comes, because it may read those before it."""
+    target, skipped = _Target(backfill, credentials, files_hash), dict[int, Skip]()
+    total, seconds = len(backfill.partitions), list[float]()
+    for at, why in target.pending(skipped):
+        label, started = partition_label(target.text(at)), time.monotonic()
+        if why:
+            log.info("Running %s, because %s.", label, why)
+        try:
+            with _briefly() if seconds else contextlib.nullcontext():
+                receipt = run_once(backfill.job_for(backfill.partitions[at]), credentials, launcher)
+        except Superseded as error:
+            log.info("Skipped %s. %s", label, str(error).partition(" Nothing was changed.")[0])
+            skipped[at] = Skip.SUPERSEDED
+        except LateFetchError as error:
+            kind = TransientError if error.retryable else JobError
+            raise kind(
+                f"The backfill stopped at {label}, and the partitions before it stay. {error}"
+            ) from error
+        else:
+            seconds.append(time.monotonic() - started)
+            # The first takes much longer, because the JVM is cold.
+            recent = seconds[1:][-20:] or seconds
+            left = timedelta(seconds=round((total - at - 1) * sum(recent) / len(recent)))
+            log.info(
+                "Published %s with %s rows. %s of %s done; %s %s left.",
+                *(label, f"{receipt.rows if receipt else 0:,}", at + 1, total),
+                *("at most about" if backfill.skip_unchanged else "about", left),
+            )
+        if backfill.skip_unchanged:
+            target.freshness.refresh()
+    target.freshness.save()
+    target.log.store.write_json(
+        layout.skipped(backfill.attempt.run_key), {str(at): why for at, why in skipped.items()}
+    )
+
+
+class _Target:
+    """Answers questions about a backfill's partitions, which it knows by their positions."""
+
+    def __init__(self, backfill: Backfill, credentials: Credentials, files_hash: FilesHash) -> None:
+        self._backfill, self._credentials, self._files_hash = backfill, credentials, files_hash
+        self.freshness = JobFreshness(backfill, credentials, list(next(iter(backfill.partitions), ())))
+        self.log = self.freshness.log
+
+    def text(self, at: int) -> PartitionText:
+        """Returns a partition as its receipt would have it."""
+        given: Mapping[str, PartitionValue] = self._backfill.partitions[at]
+        typed = self.log.history and partition_in(self.log.history.head.schema, given)
+        return typed.text if typed else {column: partition_text(value) for column, value in given.items()}
+
+    def pending(self, skipped: dict[int, Skip]) -> Iterator[tuple[int, str | None]]:
+        """Yields the partitions that need to run, with the reason if one has run before. It notes those it skips."""
+        for at in range(self._backfill.start, len(self._backfill.partitions)):
+            job, why = self._backfill.job_for(self._backfill.partitions[at]), None
+            if self.log.receipt_of(job.attempt.run_key):
+                continue
+            with self.log.store.access("check the partitions of"):
+                published = self.freshness.check(self.text(at)) if self._backfill.skip_unchanged else None
+            if published and not (why := self.freshness.reason_to_run(job, published, self._files_hash)):
+                skipped[at] = Skip.EDITED if published.is_edited else Skip.UNCHANGED
+            else:
+                yield at, why
+
+    def is_superseded(self, at: int, skipped: dict[int, Skip]) -> bool:
+        job = self._backfill.job_for(self._backfill.partitions[at])
+        try:
+            prepare(
+                replace(job, attempt=replace(job.attempt, id=self._backfill.attempt.id)),
+                self._credentials,
+                self.log,
+            )
+        except Superseded:
+            skipped[at] = Skip.SUPERSEDED
+            return True
+        return False
+
+    def own_receipt(self, at: int) -> Receipt | None:
+        """Returns a partition's receipt if this very task has published it."""
+        run, partition = self._backfill.attempt.run, self.text(at)
+        last = (
+            next(self.freshness.publishers(list(partition)).of(partition), None) if "dag_id" in run else None
+        )
+        return self.log.receipt_of(last.receipt.run_key) if last and last.receipt.run == run else None
+
+
+@contextlib.contextmanager
+def _briefly() -> Iterator[None]:
+    """Leaves out of the log the lines that each partition would repeat."""
+    loggers = [
+        logging.getLogger(f"lance_late_fetch.{name}")
+        for name in ("spark.staging", "spark.checks", "modes.rows")
+    ]
+    for logger in loggers:
+        logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.setLevel(logging.NOTSET)

@@ -1,0 +1,134 @@
+"""A backfill runs one query for many partitions, in order."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any, Self
+
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.spec.hashing import digest
+from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.modes import ReplacePartition
+from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.values import (
+    PartitionText,
+    PartitionValue,
+    partitions_label,
+    value_from_json,
+    value_to_json,
+)
+
+
+class Skip(StrEnum):
+    """Why a backfill has left a partition alone."""
+
+    UNCHANGED = "unchanged"
+    #: Its input is unchanged, and someone has changed its rows in the target.
+    EDITED = "edited"
+    SUPERSEDED = "superseded"
+
+
+@dataclass(frozen=True)
+class Backfill(Job):
+    """Its mode is a ReplacePartition without a partition, which `job_for` fills in."""
+
+    partitions: Sequence[Mapping[str, PartitionValue]] = ()
+    skip_unchanged: bool = False
+    #: The position of the first partition that may need to run. The runner sets it.
+    start: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = {name.lower() for name in self.query.parameters}
+        for column in self.partitions[0] if self.partitions else ():
+            if column.lower() in given:
+                raise JobError(
+                    f"Each partition's value is bound as :{column}, so leave that out of the parameters."
+                )
+
+    def job_for(self, partition: Mapping[str, PartitionValue]) -> Job:
+        mode = self.target.mode
+        assert isinstance(mode, ReplacePartition)
+        run_key = digest({"backfill": self.attempt.run_key, "partition": _partition_to_json(partition)})
+        return Job(
+            replace(self.query, parameters={**self.query.parameters, **partition}),
+            replace(self.target, mode=replace(mode, partition=partition)),
+            # All partitions have the backfill's place in the order.
+            replace(
+                self.attempt.restarted(),
+                run_key=run_key,
+                order_key=self.attempt.order_key or self.attempt.run_key,
+            ),
+            self.settings,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        partitions = list(map(_partition_to_json, self.partitions))
+        return super().to_json() | {
+            "partitions": partitions,
+            "skip_unchanged": self.skip_unchanged,
+            "start": self.start,
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        partitions = [{c: value_from_json(value) for c, value in each.items()} for each in data["partitions"]]
+        return replace(
+            super().from_json(data),
+            partitions=partitions,
+            skip_unchanged=data["skip_unchanged"],
+            start=data["start"],
+        )
+
+
+@dataclass(frozen=True)
+class Backfilled:
+    """What all the tries of a backfill have done."""
+
+    target_uri: str
+    #: In the order of the partitions.
+    receipts: list[Receipt]
+    skipped: list[tuple[PartitionText, Skip]]
+    #: Of the skipped partitions that the same task had published before it was cleared.
+    before_a_clear: list[Receipt] = field(default_factory=list)
+    #: See `Receipt.outdated`.
+    outdated: dict[str, Any] | None = None
+
+    @property
+    def last(self) -> Receipt | None:
+        return max(self.receipts, key=lambda receipt: receipt.target_version or 0, default=None)
+
+    def skipped_as(self, reason: Skip) -> list[PartitionText]:
+        return [partition for partition, why in self.skipped if why is reason]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "published": [receipt.partition for receipt in self.receipts],
+            "skipped": [partition for partition, _ in self.skipped],
+            "edited": self.skipped_as(Skip.EDITED),
+            "superseded": self.skipped_as(Skip.SUPERSEDED),
+            "rows": sum(receipt.rows for receipt in self.receipts),
+            "target_uri": self.target_uri,
+            "target_version": self.last and self.last.target_version,
+            "target_commit_id": self.last and self.last.target_commit_id,
+            "outdated": self.outdated,
+        }
+
+    def summary(self) -> str:
+        rows, published = sum(r.rows for r in self.receipts), [receipt.partition for receipt in self.receipts]
+        lines = [
+            f"Published {len(published):,} partitions with {rows:,} rows to {self.target_uri}"
+            + (f": {partitions_label(published)}." if published else ".")
+        ]
+        for reason in Skip:
+            if skipped := self.skipped_as(reason):
+                lines.append(f"Skipped {len(skipped):,} as {reason}: {partitions_label(skipped)}.")
+        return "\n".join(lines)
+
+
+def job_from_json(data: Mapping[str, Any]) -> Job:
+    return (Backfill if "partitions" in data else Job).from_json(data)
+
+
+def _partition_to_json(partition: Mapping[str, PartitionValue]) -> dict[str, Any]:
+    return {column: value_to_json(value) for column, value in partition.items()}

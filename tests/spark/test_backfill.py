@@ -1,0 +1,149 @@
+"""Backfills, `target_as`, `new_table` and dynamic partitions on Spark."""
+
+from datetime import UTC, date, datetime
+
+import lance
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from lance_late_fetch import NewTable
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.modes import dynamic
+from lance_late_fetch.spark import run
+from lance_late_fetch.spec.backfill import Backfill, job_from_json
+from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.job import Job, Target
+from lance_late_fetch.spec.modes import ReplaceDynamic, ReplacePartition
+from lance_late_fetch.spec.query import Parquet, Query
+from lance_late_fetch.spec.table import TableRef
+from tests.support.days import FIRST_SEEN, first_seen_by_duckdb
+from tests.support.engine import crawl, page, pins, read, rows, supported
+
+DAY = "SELECT * FROM t WHERE ds = :ds"
+
+
+def backfill(engine, sql, values, checks=None, new_table=None, query=None, **sources):
+    job = Backfill(
+        Query(pins(sources), supported(sql), **query or {}),
+        Target(TableRef(engine.target), ReplacePartition(allow_empty=True, new_table=new_table), checks),
+        settings="the same",
+        partitions=[{"ds": value} for value in values],
+        skip_unchanged=True,
+    )
+    engine.outcome = engine.publish(job_from_json(job.to_json()))
+    return "".join(each["ds"] for each in engine.outcome.to_json()["published"])
+
+
+def test_each_day_is_deduplicated_against_those_before(engine, caplog):
+    source = crawl(engine.folder / "t", "abcd", 24, max_rows_per_file=2)
+    with caplog.at_level("INFO"):
+        assert backfill(engine, FIRST_SEEN, "abcd", query={"target_as": "seen"}, t=source) == "abcd"
+    assert " rows. 3 of 4 done; at most about 0:00:" in caplog.text
+    assert {tuple(receipt.late_columns) for receipt in engine.outcome.receipts} == {("t.html",)}
+    assert rows(read(engine.target)) == rows(first_seen_by_duckdb(read(source)))
+    source.delete("id = 2")
+    assert backfill(engine, FIRST_SEEN, "abcd", query={"target_as": "seen"}, t=source) == "cd"
+    assert rows(read(engine.target)) == rows(first_seen_by_duckdb(read(source)))
+    assert not list(engine.folder.glob("target.lance/_airflow_lance/scratch/*"))
+
+
+def test_check_fails_one_day_and_those_before_it_stay(engine):
+    with pytest.raises(JobError, match="stopped at ds=z.*\n.*min_rows"):
+        backfill(engine, DAY, "azb", Checks(min_rows=1), t=crawl(engine.folder / "t"))
+    assert set(read(engine.target)["ds"].to_pylist()) == {"a"}
+
+
+@pytest.mark.parametrize(
+    ("part", "with_a_code_version"),
+    [
+        ("rand() < 2", "a"),
+        ("current_date() > DATE '2020-01-01'", "a"),
+        ("DATE 'yesterday' > DATE '2020-01-01'", "a"),
+        ("id IN (SELECT id FROM parquet.`{folder}/other.parquet`)", ""),
+    ],
+)
+def test_query_that_may_give_other_rows_always_runs(engine, part, with_a_code_version):
+    pq.write_table(pa.table({"id": [0]}), engine.folder / "other.parquet")
+    sql, source = f"{DAY} AND {part.format(folder=engine.folder)}", crawl(engine.folder / "t")
+    found = [backfill(engine, sql, "a", query={"code_version": v}, t=source) for v in (None, None, "1", "1")]
+    assert found == ["a", "a", "a", with_a_code_version]
+
+
+def test_parquet_source_counts_by_its_files(engine, monkeypatch):
+    (folder := engine.folder / "ids.parquet" / "part=1 a").mkdir(parents=True)
+    pq.write_table(pa.table({"id": [0, 1]}), folder / "0.parquet")
+    sql = f"{DAY} AND id IN (SELECT id FROM ids)"
+    sources = {"t": crawl(engine.folder / "t"), "ids": Parquet(str(folder.parent))}
+    assert backfill(engine, sql, "ab", **sources) == "ab"
+    with monkeypatch.context() as patch:
+        patch.setattr(run.InSession, "launch", None)
+        assert backfill(engine, sql, "ab", **sources) == ""
+    with monkeypatch.context() as patch:  # as for a store that only Spark can list
+        patch.setattr("lance_late_fetch.runner.backfill.local_files_hash", lambda *_: None)
+        assert backfill(engine, sql, "ab", **sources) == ""
+    pq.write_table(pa.table({"id": [2]}), folder / "1.parquet")
+    assert (backfill(engine, sql, "ab", **sources), len(read(engine.target))) == ("ab", 3)
+
+
+@pytest.mark.parametrize("first_is_empty", [False, True])
+def test_new_table_sets_the_columns_that_the_query_sees_and_writes(engine, first_is_empty):
+    sql = """SELECT id, md5(html) hash, array(float(id), 1f) v FROM t
+             WHERE ds = :ds AND md5(html) NOT IN (SELECT hash FROM seen WHERE ds < :ds)"""
+    source, own = crawl(engine.folder / "t", rows=4), {"target_as": "seen"}
+    with pytest.raises(JobError, match="does not exist yet.*new_table"):
+        backfill(engine, sql.replace("SELECT hash", "SELECT seen.hash"), "a", query=own, t=source)
+    new_table = NewTable({"id": "int64", "hash": "string", "v": "float32[2]"}, True, 2.0)
+    backfill(engine, sql, "0ab" if first_is_empty else "ab", new_table=new_table, query=own, t=source)
+    table = lance.dataset(engine.target)
+    assert (table.schema.field("v").type, table.count_rows()) == (pa.list_(pa.float32(), 2), 4)
+    assert (table.has_stable_row_ids, table.data_storage_version) == (True, "2.0")
+    table.validate()
+
+
+def test_result_must_fit_the_schema_of_a_new_table(engine):
+    source = crawl(engine.folder / "t")
+    for schema, message in [
+        ({"id": "int8"}, "could lose data"),
+        (pa.schema({"id": pa.int64()}), "no column 'url'"),
+    ]:
+        with pytest.raises(JobError, match=message):
+            backfill(engine, "SELECT id, url FROM t", "a", new_table=NewTable(schema), t=source)
+    assert not (engine.folder / "target.lance").exists()
+
+
+def dynamic_job(engine, sql, source, *columns, **query):
+    return Job(
+        Query(pins({"t": source}), sql, **query), Target(TableRef(engine.target), ReplaceDynamic(columns))
+    )
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pa.array(["a", "", None]),
+        pa.array(["a", "b", None]).dictionary_encode(),
+        pa.array([date(2026, 1, 1), date(2026, 1, 2), None]),
+        pa.array([datetime(2026, 1, 1, hour, tzinfo=UTC) for hour in range(3)], pa.timestamp("ms", "UTC")),
+    ],
+    ids=lambda values: str(values.type),
+)
+def test_dynamic_partitions_of_each_type(engine, values):
+    source = engine.table(
+        pa.table({"id": range(6), "p": values.take([0, 1, 2] * 2), "html": list(map(page, range(6)))})
+    )
+    job = dynamic_job(engine, "SELECT * FROM t", source, "p")
+    engine.publish(job)
+    receipt = engine.publish(
+        dynamic_job(engine, "SELECT * FROM t WHERE id IN (1, 2) ORDER BY id", source, "P")
+    )
+    assert (receipt.late_columns, receipt.partition_rows) == (["t.html"], [1, 1])
+    assert sorted(read(engine.target)["id"].to_pylist()) == [0, 1, 2, 3]
+
+
+def test_too_many_dynamic_partitions_are_refused_before_the_fetch(engine, monkeypatch):
+    monkeypatch.setattr(dynamic, "MOST_PARTITIONS", 5)
+    monkeypatch.setattr("lance_late_fetch.spark.staging.SparkStaging.write", None)
+    job = dynamic_job(engine, "SELECT * FROM t", crawl(engine.folder / "t"), "id")
+    with pytest.raises(JobError, match="over 5 partitions by id"):
+        engine.publish(job)
