@@ -10,6 +10,8 @@ from lance_late_fetch.spec.hashing import digest
 from lance_late_fetch.spec.job import Target, query_hash
 from lance_late_fetch.spec.query import Query
 
+_FIRST_MAX_TRIES = "lance_first_max_tries"
+
 
 def identity_of(instance: Any) -> dict[str, Any]:
     """Returns what names a task instance, over all its tries."""
@@ -40,6 +42,17 @@ def attempt_for(context: Context, retries: int | None, query: Query, target: Tar
         task_key=task_key,
         order_key=order_key,
         try_number=instance.try_number,
-        is_cleared=instance.try_number > 1 and instance.max_tries > (retries or 0),
+        is_cleared=_is_cleared(context, retries or 0),
         run=run,
     )
+
+
+def _is_cleared(context: Context, retries: int) -> bool:
+    """Compares `max_tries` with that of the first try. It equals `retries` there, but the DAG may be edited later."""
+    instance, store = context["ti"], context.get("task_state_store")
+    if instance.try_number == 1:
+        if store is not None:
+            store.set(_FIRST_MAX_TRIES, instance.max_tries)
+        return False
+    first = store.get(_FIRST_MAX_TRIES) if store is not None else None
+    return bool(instance.max_tries != first if isinstance(first, int) else instance.max_tries > retries)

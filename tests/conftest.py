@@ -166,7 +166,9 @@ def airflow(tmp_path_factory, cluster, _watching_proxy, spark_defaults):
 
     home, here = tmp_path_factory.mktemp("airflow"), Path(__file__).parent
     for folder in (here / "dags", here.parent / "dags"):
-        shutil.copytree(folder, home / "dags", dirs_exist_ok=True)
+        shutil.copytree(
+            folder, home / "dags", dirs_exist_ok=True, ignore=shutil.ignore_patterns("backfills.py")
+        )
     (home / "dags" / "readme.py").write_text(examples("README.md", "python")[0])
     lake = json.dumps(lake_connection(_watching_proxy.endpoint))
     service = Airflow(
@@ -180,9 +182,7 @@ def airflow(tmp_path_factory, cluster, _watching_proxy, spark_defaults):
         LANCE_EXAMPLE_ROOT=s3.new_bucket(_watching_proxy.upstream, "lake"),
         SPARK_CONF_DIR=cluster.client_conf(spark_defaults),
     )
-    with service.started(
-        ["backfilled", "manual", "impatient", "many_days", "those_days", "lance_daily_dedupe", "dedupe_crawl"]
-    ):
+    with service.started(["backfilled", "manual", "impatient", "lance_daily_dedupe", "dedupe_crawl"]):
         yield service
 
 

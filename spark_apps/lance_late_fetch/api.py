@@ -150,9 +150,16 @@ def publish(
     with diagnosed():
         opened = opened_in(frame.sparkSession)
         tables = {source.name: source.table for source in opened.inputs(frame).sources}
+        # A series that the user has named is one job, whatever its query.
+        described = "a DataFrame" if series or not incremental else opened.describe(frame)
+        if described is None:
+            raise JobError(
+                "Nothing tells this query from another one, because it has a Python function, other data, or a "
+                'function such as rand. Name the job, as in series="pages", so that its increments stay apart.'
+            )
         query = Query(
             {name: table.pin for name, table in tables.items()},
-            frame=opened.describe(frame),
+            frame=described,
             require_late=names(require_late),
             transform=transform,
             trust_indexes=names(trust_indexes),

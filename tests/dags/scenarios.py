@@ -1,47 +1,18 @@
 """DAGs for the scheduler's tests. Each run names its tables and its fault in `conf`."""
 
-import contextlib
-import os
-import signal
-import threading
-import time
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
-import psutil
 from airflow.sdk import DAG, CronDataIntervalTimetable
 
-from airflow_lance.assets import lance_asset
 from airflow_lance.operators import (
-    LanceBackfillOperator,
     LanceLateFetchSparkOperator,
     LanceSnapshotOperator,
-    days,
-    from_events,
 )
+from tests.support.kills import die_on_order
 
 BEST = """SELECT * FROM crawl WHERE ds = :ds
           QUALIFY row_number() OVER (PARTITION BY url ORDER BY score DESC, id) = 1"""
-HOME = Path(os.environ["AIRFLOW_HOME"])
-FIRST_SEEN = """SELECT * FROM t WHERE ds = :ds AND md5(html) NOT IN (SELECT md5(html) FROM seen WHERE ds < :ds)
-                QUALIFY row_number() OVER (PARTITION BY md5(html) ORDER BY score DESC, id) = 1"""
 RETRIES = {"retries": 2, "retry_delay": timedelta(seconds=1)}
-
-
-def die_on_order(name):
-    """Kills this task, with all that it started, once the test leaves a file of that name."""
-
-    def await_order():
-        order = HOME / f"kill-{name}"
-        while not order.exists():
-            time.sleep(0.02)
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        order.unlink()
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    threading.Thread(target=await_order, daemon=True).start()
 
 
 def first_try_dies_on_order(context):
@@ -80,27 +51,3 @@ for dag_id, timeout in (("manual", None), ("impatient", timedelta(seconds=15))):
             conn_id="local_spark",
             execution_timeout=timeout,
         )
-
-with DAG("many_days", default_args=RETRIES | {"retries": 3}):
-    pin = LanceSnapshotOperator(task_id="pin", uri="{{ dag_run.conf.source }}")
-    LanceBackfillOperator(
-        task_id="days",
-        pre_execute=lambda _: die_on_order("days"),
-        sources={"t": pin.output},
-        target_as="seen",
-        sql=FIRST_SEEN,
-        partitions={"ds": days("2026-01-01", "{{ dag_run.conf.last }}")},
-        target_uri=f"{HOME}/first_seen.lance",
-        conn_id="local_spark",
-    )
-
-with DAG("those_days", schedule=lance_asset(f"{HOME}/first_seen.lance")):
-    pin = LanceSnapshotOperator(task_id="pin", uri=f"{HOME}/first_seen.lance", from_event=True)
-    LanceBackfillOperator(
-        task_id="days",
-        sources={"t": pin.output},
-        sql="SELECT count(*) AS pages FROM t WHERE ds = :ds",
-        partitions=from_events(),
-        target_uri=f"{HOME}/counts.lance",
-        conn_id="local_spark",
-    )

@@ -1,5 +1,7 @@
 """The library's verbs go through the same runner as the operators."""
 
+from datetime import date
+
 import lance
 import pytest
 from pyspark.sql import functions
@@ -37,12 +39,42 @@ def test_increments(engine, raw):
 
 @pytest.mark.parametrize("use", [lambda frame: frame.cache(), late.fetch], ids=["cache", "fetch"])
 def test_rows_that_cannot_be_narrowed_are_not_published_twice(engine, raw, use):
-    late.publish(use(late.read(engine.spark, raw, since=0)), engine.target, incremental=True)
+    late.publish(use(late.read(engine.spark, raw, since=0)), engine.target, incremental=True, series="s")
     crawl(raw, rows=4, first=4, mode="append")
-    with pytest.raises(JobError, match="Read it with since=1|another query"):
-        late.publish(use(late.read(engine.spark, raw, since=0)), engine.target, incremental=True)
-    late.publish(use(late.read(engine.spark, raw, since=1)), engine.target, incremental=True)
+    with pytest.raises(JobError, match="Read it with since=1"):
+        late.publish(use(late.read(engine.spark, raw, since=0)), engine.target, incremental=True, series="s")
+    late.publish(use(late.read(engine.spark, raw, since=1)), engine.target, incremental=True, series="s")
     assert ids(engine) == list(range(8))
+
+
+def test_incremental_job_is_known_by_its_query_or_its_series(engine, raw):
+    def run(step, **options):
+        return late.publish(
+            step(late.read(engine.spark, raw, since="target")), engine.target, incremental=True, **options
+        )
+
+    def tagged(tag):
+        return lambda frame: engine.spark.sql(f"SELECT id FROM {{f}} WHERE url != '{tag}'", f=frame)
+
+    assert run(tagged("#1")).rows == 4
+    lance.dataset(raw).add_columns({"more": "id"})
+    assert run(tagged("#1")) is None
+    with pytest.raises(JobError, match="another query"):
+        run(tagged("#2"))
+    for step in (
+        lambda frame: frame.select("id").where(functions.udf(lambda _: True, "boolean")("id")),
+        lambda frame: frame.select("id").join(engine.spark.createDataFrame([(1,)], "id long"), "id"),
+        lambda frame: frame.select("id").where("rand() < 2"),
+    ):
+        with pytest.raises(JobError, match="Name the job"):
+            run(step)
+    assert (run(step, series="named").rows, run(step, series="named")) == (4, None)
+
+
+def test_retry_with_a_mended_option_is_the_same_run(engine, raw):
+    frame, key = late.read(engine.spark, raw), date(2026, 1, 1)
+    first = late.publish(frame, engine.target, overwrite=True, run_key=key)
+    assert late.publish(frame, engine.target, overwrite=True, run_key=key, merge_schema=True) == first
 
 
 def test_run_key_makes_a_second_call_a_retry(engine, raw):

@@ -7,6 +7,7 @@ import os
 import lance
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pyspark
 import pytest
 from lance.arrow import bfloat16_array
 
@@ -197,6 +198,34 @@ def test_parquet_column_that_spark_cannot_read_matters_only_if_it_is_used(engine
     }
     with pytest.raises(JobError, match="cannot read column odd"):
         engine.result(ALL, t=source)
+
+
+def test_folder_above_a_parquet_source_is_no_partition(engine, tmp_path):
+    (tmp_path / "hour=07").mkdir()
+    source = parquet_folder(tmp_path / "hour=07", **{"n=1": {"hour": [7]}})
+    assert engine.result("SELECT hour FROM t", t=source).to_pydict() == {"hour": [7]}
+
+
+def test_parquet_files_of_different_widths(engine, tmp_path):
+    if pyspark.__version__ < "4":
+        pytest.skip("Spark 3.5 cannot widen a Parquet column")
+    first, later = (
+        {"id": pa.array([1], pa.int32()), "s": [{"a": 1}]},
+        {"id": [2**40], "s": [{"a": 2, "b": 3}]},
+    )
+    source = parquet_folder(tmp_path, **{"n=1": first, "n=2": later})
+    assert engine.result("SELECT id, s.b FROM t ORDER BY id", t=source).to_pydict() == {
+        "id": [1, 2**40],
+        "b": [None, 3],
+    }
+
+
+@pytest.mark.parametrize("subfolder", ["k=1", "more"])
+def test_parquet_folder_of_which_spark_would_drop_files_is_refused(engine, tmp_path, subfolder):
+    source = parquet_folder(tmp_path, **{subfolder: {"id": [1]}})
+    pq.write_table(pa.table({"id": [2]}), f"{source.uri}/top.parquet")
+    with pytest.raises(JobError, match="would leave out 1 files"):
+        engine.result("SELECT id FROM t", t=source)
 
 
 def test_partition_that_is_empty_or_null(engine):

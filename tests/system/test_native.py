@@ -1,17 +1,21 @@
 """Assets, deferral, OpenLineage and the UI, in a real Airflow with its triggerer, and in Chromium."""
 
 import json
+import os
+import re
 import shutil
 import urllib.error
 import urllib.request
 from pathlib import Path
 
 import lance
+import pyarrow as pa
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from airflow_lance.assets import lance_asset
-from tests.support import s3
+from tests.support import engine, s3
+from tests.support.days import day, first_seen_by_duckdb, numbers
 from tests.support.engine import crawl
 from tests.support.services import PASSWORD, Airflow, wait_for
 from tests.support.tasks import lake_connection
@@ -33,7 +37,11 @@ def lake(s3_endpoint):
 def airflow(tmp_path_factory, s3_endpoint, lake):
     home, here = tmp_path_factory.mktemp("airflow"), Path(__file__).parents[1]
     (home / "dags").mkdir()
-    for file in (here / "dags" / "waiting.py", here.parent / "dags" / "lance_new_pages.py"):
+    for file in (
+        here / "dags" / "waiting.py",
+        here / "dags" / "backfills.py",
+        here.parent / "dags" / "lance_new_pages.py",
+    ):
         shutil.copy(file, home / "dags")
     transport = {"type": "file", "log_file_path": str(home / "lineage.jsonl"), "append": True}
     service = Airflow(
@@ -42,9 +50,12 @@ def airflow(tmp_path_factory, s3_endpoint, lake):
         AIRFLOW__OPENLINEAGE__TRANSPORT=json.dumps(transport),
         AIRFLOW__OPENLINEAGE__EXECUTION_TIMEOUT="60",
         AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE="true",
+        AIRFLOW_CONN_LOCAL_SPARK=json.dumps({"conn_type": "spark", "host": "local[2]"}),
         LANCE_EXAMPLE_ROOT=lake,
     )
-    with service.started(["awaits", "lance_new_pages"], ["triggerer", "--skip-serve-logs"]):
+    with service.started(
+        ["awaits", "many_days", "those_days", "lance_new_pages"], ["triggerer", "--skip-serve-logs"]
+    ):
         yield service
 
 
@@ -209,3 +220,49 @@ def test_connection_form_saves_a_working_connection(airflow, s3_endpoint, tmp_pa
     page.screenshot(path=tmp_path / "saved.png")
     airflow.trigger("uses_the_form", uri=f"{bucket}/t")
     assert succeeded(airflow, "uses_the_form", 0, "maintain")[1]["fragments_removed"] == 4
+
+
+#: LANCE_TEST_DAYS=365 makes it a year.
+DAYS = int(os.environ.get("LANCE_TEST_DAYS", "12"))
+
+
+def test_killed_three_times_it_equals_duckdb_and_announces_every_day(airflow, tmp_path):
+    source, target = str(tmp_path / "crawl"), str(airflow.home / "first_seen.lance")
+    for number in range(DAYS):
+        pages = [
+            {
+                "id": 20 * number + n,
+                "ds": day(number),
+                "score": n * 7 % 20,
+                "html": engine.page(7 * number + n % 15),
+            }
+            for n in range(20)
+        ]
+        lance.write_dataset(pa.Table.from_pylist(pages), source, mode="append")
+    run = airflow.trigger("many_days", source=source, last=day(DAYS - 1))
+    for quarter in (1, 2, 3):
+        wait_for(
+            lambda at=quarter: (
+                len(list(airflow.home.glob("first_seen.lance/_versions/*.manifest"))) >= at * DAYS // 4
+            ),
+            "some days",
+            900,
+            0.02,
+        )
+        (order := airflow.home / "kill-days").touch()
+        wait_for(lambda order=order: not order.exists(), "the kill", 30)
+    assert airflow.finished("many_days", run) == "success"
+    assert (airflow.tries("many_days", run, "days"), lance.dataset(target).version) == (4, DAYS)
+    assert engine.rows(engine.read(target)) == engine.rows(first_seen_by_duckdb(engine.read(source)))
+    assert numbers(airflow.xcom("many_days", run, "days")["published"]) == list(range(DAYS))
+    assert re.search(
+        rf"Published ds={day(DAYS - 1)} with 7 rows. {DAYS} of {DAYS} done",
+        airflow.log("many_days", run, "days"),
+    )
+
+    ((following,),) = wait_for(
+        lambda: airflow.query("SELECT run_id FROM dag_run WHERE dag_id = 'those_days'"), "the next DAG"
+    )
+    assert airflow.finished("those_days", following) == "success"
+    assert numbers(airflow.xcom("those_days", following, "days")["published"]) == list(range(DAYS))
+    assert len(engine.read(str(airflow.home / "counts.lance"))) == DAYS

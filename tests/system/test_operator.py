@@ -16,6 +16,7 @@ from airflow.serialization.serialized_objects import DagSerialization
 from structlog.testing import capture_logs
 
 from airflow_lance.assets import lance_asset
+from airflow_lance.attempts import attempt_for
 from airflow_lance.operators import (
     Exactly,
     LanceAddColumnsOperator,
@@ -336,3 +337,12 @@ def test_empty_partition_value_survives_templating_and_serialisation():
     DagSerialization.to_dict(dag)
     task.render_template_fields({"pinned": {}})
     assert parse_mode(task.replace_partition).partition == {"lang": "", "site": None}
+
+
+def test_lowering_retries_does_not_make_a_retry_a_clear(job):
+    task, store = job().build_job({}), StateStore()
+    found = [
+        attempt_for(context(number, max_tries, store), retries, task.query, task.target).is_cleared
+        for number, max_tries, retries in [(1, 3, 3), (2, 3, 2), (3, 4, 2)]
+    ]
+    assert found == [False, False, True]

@@ -137,7 +137,9 @@ def test_driver_that_is_started_twice_publishes_once(runs, before_commit, when):
 def test_zombie_never_wins(runs, before_commit, when):
     zombie = runs.staged(runs.prepared("one"))
     runs.run("two") if when == "slow to commit" else before_commit(lambda: runs.run("two"), runs.store.uri)
-    with pytest.raises(LateFetchError, match="Superseded|rows that are still missing|A later run has published"):
+    with pytest.raises(
+        LateFetchError, match="Superseded|rows that are still missing|A later run has published"
+    ):
         zombie.commit()
     assert runs.marks == ["two"] * ROWS
 

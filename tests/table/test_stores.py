@@ -140,6 +140,13 @@ def test_refused_keys_fail_the_task_at_once_and_name_the_connection(monkeypatch,
         pin(proxied.uri, lance_conn_id=conn_id)
 
 
+@pytest.mark.parametrize("mistake", ["bucket", "scheme", "option"])
+def test_wrong_uri_or_option_is_not_retried(proxied, mistake):
+    uri = {"bucket": "s3://no-such-bucket/t", "scheme": "xyz://bucket/t"}.get(mistake, proxied.uri)
+    with pytest.raises(JobError, match="Check the URI"):
+        Store.at(uri, {**proxied.options, "timeout": "soon" if mistake == "option" else "9s"}).open()
+
+
 def azure(account):
     return {"azure_storage_account_name": account}
 

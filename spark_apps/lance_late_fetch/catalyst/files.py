@@ -4,10 +4,12 @@ import json
 
 from pyspark.errors import AnalysisException
 from pyspark.sql import SparkSession
-from pyspark.sql.types import StructField, StructType
+from pyspark.sql.types import ArrayType, DataType, StructField, StructType
 
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
+
+_WIDENINGS = (["byte", "short", "integer", "long"], ["float", "double"])
 
 
 def _path(uri: str) -> Node:
@@ -54,9 +56,29 @@ def readable_schema(spark: SparkSession, uris: list[str]) -> tuple[StructType, d
             unreadable[column.getName()] = " ".join(column.toString().split())
         else:
             (field,) = StructType.fromJson(json.loads(converted.asNullable().json()))
-            if readable.setdefault(field.name, field).dataType != field.dataType:
+            if merged := _merged(readable.setdefault(field.name, field).dataType, field.dataType):
+                readable[field.name] = StructField(field.name, merged)
+            else:
                 unreadable[field.name] = "of different types in different files"
     return StructType([field for name, field in readable.items() if name not in unreadable]), unreadable
+
+
+def _merged(one: DataType, other: DataType) -> DataType | None:
+    """Returns a type that can hold the values of both, if there is one."""
+    if isinstance(one, StructType) and isinstance(other, StructType):
+        members = {field.name: field.dataType for field in one}
+        merged = {f.name: _merged(members.get(f.name, f.dataType), f.dataType) for f in other}
+        kinds = {name: kind for name, kind in (members | merged).items() if kind}
+        return (
+            StructType([StructField(*member) for member in kinds.items()]) if all(merged.values()) else None
+        )
+    if isinstance(one, ArrayType) and isinstance(other, ArrayType):
+        item = _merged(one.elementType, other.elementType)
+        return item and ArrayType(item)
+    for widening in _WIDENINGS:
+        if one.typeName() in widening and other.typeName() in widening:
+            return max(one, other, key=lambda kind: widening.index(kind.typeName()))
+    return one if one == other else None
 
 
 def _footer(spark: SparkSession, uri: str) -> Node:

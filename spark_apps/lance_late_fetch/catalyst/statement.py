@@ -116,6 +116,13 @@ def cached_rdd_ids(frame: DataFrame) -> set[int]:
     return {found for found, count in Counter(rdd_ids(frame)).items() if count > visible[found]}
 
 
-def plan_text(frame: DataFrame) -> str:
-    """Returns the analysed plan with all its expressions."""
-    return "\n".join(node.simpleString(2**31 - 1) for node in jvm.nodes(jvm.analyzed(frame)))
+def identity(frame: DataFrame, stand_ins: Collection[int]) -> str | None:
+    """Returns a text that only this query has, in any Spark session. None if part of it has no such text."""
+    if not is_repeatable(frame, ()) or reads_elsewhere(frame, stand_ins, ()):
+        return None
+    if any(leaf.nodeName() == "LocalRelation" for leaf in jvm.leaves(jvm.analyzed(frame))):
+        return None
+    # The optimiser drops unused columns and the names of views, and the canonical form has no ids that vary.
+    optimised = frame.sparkSession._jsparkSession.sessionState().optimizer().execute(jvm.analyzed(frame))
+    nodes = (node for node in jvm.nodes(optimised.canonicalized()) if rdd_id(node) is None)
+    return "\n".join([*frame.columns, *(node.simpleString(2**31 - 1) for node in nodes)])

@@ -235,8 +235,12 @@ def _for_spark(array: pa.Array, wanted: ScanColumn, column: Column) -> pa.Array:
     try:
         return conform(array, wanted.type)
     except pa.ArrowInvalid as error:
+        way_out = (
+            "Pass the column through, compare it or sort by it; or round it on purpose, with date_trunc."
+            if is_nanosecond(array.type)
+            else "Pass the column through, or test it for null."
+        )
         raise JobError(
             f"The query computes on {column.label} ({column.field.type}), which has a value that Spark's "
-            f"{wanted.type} cannot hold exactly: {error}. Pass the column through, compare it or sort by it; "
-            "or round it on purpose, with date_trunc."
+            f"{wanted.type} cannot hold exactly: {error}. {way_out}"
         ) from None

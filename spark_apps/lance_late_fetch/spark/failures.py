@@ -15,8 +15,8 @@ from lance_late_fetch.supported import REQUIREMENTS
 _OWN_ERROR = re.compile(r"^lance_late_fetch\.errors\.(\w+): (.*?)(?=\n\n\tat |\n\tat |\Z)", re.M | re.S)
 _MISSING_MODULE = re.compile(r"No module named '(lance|pyarrow|numpy)'")
 _SQL_STATE = re.compile(r"SQLSTATE: (\w\w)")
-#: The classes of SQLSTATE that blame the query or the data: syntax, values, cardinality, raise_error.
-_FAULT_OF_THE_JOB = {"0A", "21", "22", "42", "P0"}
+#: The classes of SQLSTATE that blame the query or the data: syntax, values, keys, cardinality, raise_error.
+_FAULT_OF_THE_JOB = {"0A", "21", "22", "23", "42", "P0"}
 _LONGEST_MESSAGE = 1500
 _TOO_DEEP = (
     "The query is nested too deeply to plan. Split it into steps, use IN in place of a long chain of OR, or raise "
@@ -62,7 +62,12 @@ def _diagnose(error: PySparkException | Py4JJavaError) -> LateFetchError:
         return TransientError(f"A Python worker failed: {lines[-1]}")
     message = "\n".join(line for line in lines if not line.startswith("\t"))[:_LONGEST_MESSAGE]
     state = _SQL_STATE.search(text)
-    kind = JobError if state and state[1] in _FAULT_OF_THE_JOB else TransientError
+    is_final = (
+        (state and state[1] in _FAULT_OF_THE_JOB)
+        or "[CANNOT_READ_FILE_FOOTER]" in text
+        or "is not a Parquet file" in text
+    )
+    kind = JobError if is_final else TransientError
     return kind(f"The Spark job failed: {message}")
 
 

@@ -1,6 +1,5 @@
 """The tables that the library's `read` has opened, so that a DataFrame can be traced back to them."""
 
-import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,9 +19,6 @@ from lance_late_fetch.spec.hashing import digest
 from lance_late_fetch.spec.pin import TARGET, Pin
 from lance_late_fetch.spec.query import Query
 from lance_late_fetch.table.store import Store
-
-#: What differs between two plans of one query: the ids of attributes, subqueries and CTEs.
-_NUMBERING = re.compile(r"#\d+|(?<=lambda )\w+_\d+|(?<=CTERelation(?:Def|Ref) )\d+")
 
 
 class OpenedTables:
@@ -99,10 +95,10 @@ class OpenedTables:
             )
         return inputs
 
-    @staticmethod
-    def describe(frame: DataFrame) -> str:
-        """Returns a hash of a DataFrame's plan that is the same in another Spark session."""
-        return digest(_NUMBERING.sub("", statement.plan_text(frame)))
+    def describe(self, frame: DataFrame) -> str | None:
+        """Returns a hash of a DataFrame's query that is the same in another Spark session, if there is one."""
+        text = statement.identity(frame, self._stand_ins)
+        return text and digest([text, [source.name for source in self.inputs(frame).sources]])
 
 
 _OPENED: WeakKeyDictionary[SparkContext, OpenedTables] = WeakKeyDictionary()

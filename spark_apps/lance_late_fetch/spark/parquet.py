@@ -38,9 +38,26 @@ _PARSERS: dict[str, Callable[[str], object]] = {
 def list_parquet(spark: SparkSession, source: Parquet) -> Listing:
     try:
         # With a schema, Spark lists the files without opening any.
-        listing = files.describe(spark, sorted(spark.read.schema("`_` int").parquet(source.uri).inputFiles()))
+        read, every = (
+            set(
+                spark.read.schema("`_` int")
+                .option("recursiveFileLookup", deep)
+                .parquet(source.uri)
+                .inputFiles()
+            )
+            for deep in (False, True)
+        )
+        listing = files.describe(spark, sorted(read))
     except AnalysisException as error:
         raise _unreadable(source, str(error)) from None
+    unpartitioned = {uri for uri in read if not _folder_values(source, [uri], with_nulls=True)}
+    is_mixed = unpartitioned != read and not _is_pattern(source)
+    if left_out := (every - read) | (unpartitioned if is_mixed else set()):
+        raise _unreadable(
+            source,
+            f"Spark would leave out {len(left_out)} files, such as {min(left_out)}. Put all files in one folder, "
+            "or all in folders such as ds=2026-01-03/.",
+        )
     if not listing:
         raise _unreadable(source, "there is no file.")
     return listing
@@ -53,6 +70,10 @@ def read_parquet(spark: SparkSession, source: Parquet, listing: Listing) -> Data
         return _read(spark, source, list(listing))
     except AnalysisException as error:
         raise _unreadable(source, str(error)) from None
+
+
+def _is_pattern(source: Parquet) -> bool:
+    return any(mark in source.uri for mark in "*?[{")
 
 
 def _unreadable(source: Parquet, why: str) -> JobError:
@@ -70,8 +91,9 @@ def _require_unchanged(spark: SparkSession, source: Parquet, recorded: Listing) 
 
 def _read(spark: SparkSession, source: Parquet, uris: list[str]) -> DataFrame:
     paths = list(map(files.plain_path, uris))
-    is_pattern = any(mark in source.uri for mark in "*?[{")
-    is_folder = not is_pattern and not all(path.endswith(source.uri.rpartition("://")[2]) for path in paths)
+    is_folder = not _is_pattern(source) and not all(
+        path.endswith(source.uri.rpartition("://")[2]) for path in paths
+    )
 
     def reader() -> DataFrameReader:
         # The base path keeps the columns that are in the folders' names.
@@ -85,7 +107,7 @@ def _read(spark: SparkSession, source: Parquet, uris: list[str]) -> DataFrame:
             raise
         schema, unreadable = files.readable_schema(spark, uris)
         frame = reader().schema(schema).parquet(*paths)
-    folders = _folder_values(uris) if is_folder else {}
+    folders = _folder_values(source, uris) if is_folder else {}
     if texts := {f.name for f in frame.schema if not _prints_back(f, folders.get(f.name, ()))}:
         schema = StructType(
             [StructField(f.name, StringType()) if f.name in texts else f for f in frame.schema]
@@ -105,12 +127,12 @@ def _read(spark: SparkSession, source: Parquet, uris: list[str]) -> DataFrame:
     return frame.select(*(functions.col(quoted(name)) for name in frame.columns), *refusals)
 
 
-def _folder_values(uris: Iterable[str]) -> dict[str, set[str]]:
+def _folder_values(source: Parquet, uris: Iterable[str], *, with_nulls: bool = False) -> dict[str, set[str]]:
     """Returns the values in folder names such as `shard=007`, by column."""
-    values = defaultdict(set)
-    for folder in {folder for uri in uris for folder in unquote(uri).split("/")[:-1]}:
+    values, base = defaultdict(set), source.uri.rpartition("://")[2]
+    for folder in {folder for uri in uris for folder in unquote(uri).split(base, 1)[-1].split("/")[:-1]}:
         name, equals, value = folder.partition("=")
-        if equals and value != _NULL_FOLDER:
+        if equals and (with_nulls or value != _NULL_FOLDER):
             values[unquote(name)].add(unquote(value))
     return values
 

@@ -39,18 +39,20 @@ class Attempt:
     run: Mapping[str, str | int] = field(default_factory=dict)
 
     @classmethod
-    def by_user(cls, run_key: str | None, write: Mapping[str, Any]) -> Self:
-        """Returns an attempt outside Airflow. Calls with one `run_key` and one way to `write` are one run."""
+    def by_user(cls, run_key: object, write: Mapping[str, Any]) -> Self:
+        """Returns an attempt outside Airflow. Calls with one `run_key` that `write` the same rows are one run."""
         attempt = cls(run={"user": getpass.getuser()})
         if run_key is None:
             return attempt
-        key = digest({"run_key": run_key, "write": write})
+        # A retry may have mended an option, such as `merge_schema`.
+        rows = {name: write.get(name) for name in ("operation", "partition", "columns", "series")}
+        key = digest({"run_key": str(run_key), "write": rows})
         return replace(
             attempt,
             run_key=key,
             task_key=key,
             is_always_retried=True,
-            run={**attempt.run, "run_key": run_key},
+            run={**attempt.run, "run_key": str(run_key)},
         )
 
     def restarted(self) -> Self:

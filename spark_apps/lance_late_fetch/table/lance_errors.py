@@ -16,6 +16,10 @@ _CONFLICT = re.compile(
 _INVALID = re.compile(r"Invalid user input: |Not supported: |LanceError\(Schema\): ")
 #: The first of these in a message is Lance's. The store's answer follows it.
 _STATUS = re.compile(r"Server returned non-2xx status code: (\d{3})|response: Parts \{ status: (\d{3})")
+_MISCONFIGURED = re.compile(
+    r"Invalid user input: No object store provider|LanceError\(IO\): Generic Config error"
+)
+_ERROR_CODE = re.compile(r"<Code>(\w+)</Code>")
 _SIGN_IN = "Error performing token request"
 _LOCAL_REFUSAL = re.compile(r"\(os error (13|30)\)")
 
@@ -47,7 +51,24 @@ def is_denied(error: BaseException, path: str) -> bool:
     if (match := _STATUS.search(text)) is None:
         return bool(_LOCAL_REFUSAL.search(text))
     status = http_status(error, path)
-    return status in (401, 403) or (status == 400 and _SIGN_IN in text[: match.start()])
+    is_about_keys = _SIGN_IN in text[: match.start()] or _code(text) in ("InvalidToken", "ExpiredToken")
+    return status in (401, 403) or (status == 400 and is_about_keys)
+
+
+def is_misconfigured(error: BaseException, path: str) -> bool:
+    """Whether the URI's scheme, its bucket or an option is wrong."""
+    is_missing_bucket = http_status(error, path) == 404 and _code(_without(path, error)) in (
+        "NoSuchBucket",
+        "ContainerNotFound",
+    )
+    return is_missing_bucket or bool(_MISCONFIGURED.match(str(error)))
+
+
+def _code(text: str) -> str | None:
+    """Returns the code in the answer of an object store, which follows its status."""
+    status = _STATUS.search(text)
+    code = status and _ERROR_CODE.search(text, status.end())
+    return code[1] if code else None
 
 
 def _without(path: str, error: BaseException) -> str:

@@ -106,6 +106,8 @@ class Store:
             return JobError(
                 f"Access was refused to {self._identity}. Check its keys and permissions. {message}"
             )
+        if lance_errors.is_misconfigured(cause, self.folder[1]):
+            return JobError(f"Check the URI, and the options of {self._identity}. {message}")
         return (Conflict if lance_errors.is_conflict(cause) else StoreError)(message)
 
     def open(self, version: int | None = None) -> lance.LanceDataset | None:
