@@ -133,7 +133,7 @@ def add_columns(query: Query, checks: Checks | None, publisher: Publisher) -> No
 
 @main.command()
 @query_options
-@click.option("--target", metavar="URI", help="The table that --target-as names.")
+@click.option("--target", metavar="URI", help="The table that would be written. The default is a new one.")
 @new_table_options
 @spark_options
 @json_option

@@ -106,6 +106,9 @@ _param_option = pair_option(
 _trust_option = click.option(
     "--trust-index", "trust_indexes", multiple=True, metavar="NAME", help="A scalar index that scans may use."
 )
+_read_option = click.option(
+    "--read-column", "read_columns", multiple=True, help="For the transform. The default is all."
+)
 _run_key_option = click.option(
     "--run-key", help="Commands with one key are tries of one run, which publishes once."
 )
@@ -191,6 +194,7 @@ def _query(
     params: dict[str, str],
     require_late: tuple[str, ...],
     trust_indexes: tuple[str, ...],
+    read_columns: tuple[str, ...],
     target_as: str | None,
     code_version: str | None,
 ) -> Query:
@@ -213,6 +217,7 @@ def _query(
         job,
         transform,
         trust_indexes,
+        read_columns=read_columns,
         target_as=target_as,
         code_version=code_version,
     )
@@ -306,6 +311,7 @@ query_options = _grouped(
     click.option(
         "--require-late", multiple=True, metavar="COLUMN", help="Fail if this column would be shuffled."
     ),
+    _read_option,
     click.option("--target-as", metavar="NAME", help="Let the query read the target under this name."),
     click.option("--code-version", help="Changes whenever your Python code does, for --skip-unchanged."),
 )
@@ -317,9 +323,7 @@ new_column_options = _grouped(
         "--pin", "version", metavar="VERSION", help="The version to read. The default is the latest."
     ),
     click.option("--where", metavar="SQL", help="Chooses the rows. The default is all."),
-    click.option(
-        "--read-column", "read_columns", multiple=True, help="For the transform. The default is all."
-    ),
+    _read_option,
     click.option(
         "--transform", required=True, metavar=_FUNCTION, help="Computes the columns for an Arrow batch."
     ),

@@ -22,6 +22,8 @@ class LanceQueryOperator(LanceSparkJobOperator):
     :param job: In place of `sql`, a "module:function" that gets the sources and parameters as keywords,
         and returns a DataFrame.
     :param transform: A "module:function" or "module:Class" that is run on each Arrow batch of the result.
+    :param read_columns: The columns that the transform gets, if not all. The others pass it by, so it must
+        return one row for each that it gets, in the same order.
     :param checks: What must hold before the result is published. (templated)
     :param parameters: Values for the query's `:name` markers. Spark binds them. (templated)
     :param target_uri: The table to write. It is created if missing. (templated)
@@ -51,6 +53,7 @@ class LanceQueryOperator(LanceSparkJobOperator):
         sql: str | None = None,
         job: str | None = None,
         transform: str | None = None,
+        read_columns: Sequence[str] = (),
         checks: Checks | None = None,
         parameters: Mapping[str, Any] | None = None,
         target_conn_id: str | None = None,
@@ -74,6 +77,7 @@ class LanceQueryOperator(LanceSparkJobOperator):
         self.sql = sql
         self.job = job
         self.transform = transform
+        self.read_columns = list(names(read_columns))
         self.checks = checks
         self.parameters = parameters
         self.target_uri = target_uri
@@ -96,6 +100,7 @@ class LanceQueryOperator(LanceSparkJobOperator):
             self.job,
             self.transform,
             tuple(self.trust_indexes),
+            read_columns=tuple(self.read_columns),
             target_as=self.target_as,
             code_version=None if templated.is_unset(self.code_version) else str(self.code_version),
         )

@@ -19,7 +19,7 @@ from lance_late_fetch.reading.source import Source
 from lance_late_fetch.spark import run
 from lance_late_fetch.spark.failures import diagnosed
 from lance_late_fetch.spark.opened_tables import opened_in
-from lance_late_fetch.spark.plan import Plan, plan_frame
+from lance_late_fetch.spark.plan import Plan, explained, plan_frame
 from lance_late_fetch.spark.shipping import shipped
 from lance_late_fetch.spark.shuffle import in_ranges
 from lance_late_fetch.spark.sizing import cores
@@ -69,7 +69,8 @@ def explain(
     """Says which columns would be late, and which filters would reach Lance. It runs and writes nothing."""
     with diagnosed():
         inputs = opened_in(frame.sparkSession).inputs(frame, names(require_late))
-        return plan_frame(frame, inputs.stand_ins, names(require_late), names(trust_indexes)).explanation
+        plan = plan_frame(frame, inputs.stand_ins, names(require_late), names(trust_indexes))
+        return explained(plan, None, None, plan.schema.names)
 
 
 def fetch(
@@ -126,6 +127,7 @@ def publish(
     merge_schema: bool = False,
     new_table: NewTable | None = None,
     transform: str | None = None,
+    read_columns: Sequence[str] = (),
     checks: Checks | None = None,
     require_late: Sequence[str] = (),
     trust_indexes: Sequence[str] = (),
@@ -162,6 +164,7 @@ def publish(
             frame=described,
             require_late=names(require_late),
             transform=transform,
+            read_columns=names(read_columns),
             trust_indexes=names(trust_indexes),
         )
     target = Target(TableRef(clean_uri(uri)), mode, checks and checks.rendered())

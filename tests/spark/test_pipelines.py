@@ -11,7 +11,9 @@ import pytest
 import lance_late_fetch
 from lance_late_fetch import Checks
 from lance_late_fetch.errors import JobError
+from lance_late_fetch.reading.statistics import Statistics
 from lance_late_fetch.spark.inputs import open_inputs
+from lance_late_fetch.spark.parquet import list_parquet
 from lance_late_fetch.spec.attempt import Attempt
 from lance_late_fetch.spec.query import Parquet, Query
 from lance_late_fetch.spec.secrets import Credentials
@@ -215,7 +217,14 @@ def test_parquet_batches_suit_the_row_width(engine, given, expected):
     pq.write_table(pa.table({"v": [os.urandom(100_000) for _ in range(20)]}), path)
     if given:
         engine.spark.conf.set(setting, given)
-    open_inputs(engine.spark, Query({"wide": Parquet(str(path))}, "SELECT * FROM wide"), Credentials(), {})
+    query = Query({"wide": Parquet(str(path))}, "SELECT * FROM wide")
+    open_inputs(
+        engine.spark,
+        query,
+        Credentials(),
+        {"wide": list_parquet(engine.spark, Parquet(str(path)))},
+        Statistics(),
+    )
     assert engine.spark.conf.get(setting) == expected
 
 

@@ -21,8 +21,8 @@ from lance_late_fetch.spec.modes import partition_columns
 from lance_late_fetch.spec.reads import Selection
 from lance_late_fetch.table.rounds import until_current
 from lance_late_fetch.table.store import Store
-from lance_late_fetch.writing.fragments import stage
 from lance_late_fetch.writing.transform import Transform
+from lance_late_fetch.writing.write_task import stage
 
 
 def all_rows(sources):
@@ -85,7 +85,7 @@ class LocalStaging:
     def shape(self):
         return self.transform.shape(Assembler(self._outputs).assemble(self._rows.to_batches()))
 
-    def write(self, destination, transform):
+    def write(self, destination, transform, may_splice=False):
         self._staged = [
             stage(part.combine_chunks().to_batches(), Assembler(self._outputs), destination, transform)
             for part in (self._rows[:2], self._rows[2:])

@@ -70,6 +70,7 @@ def _options(job: Job, columns: Sequence[str]) -> list[str] | None:
     options += [("--target-as", own[0]), ("--sql", query.sql)]
     options += [("--param", f"{name}{_TYPES[type(value)]}={value!s}") for name, value in parameters.items()]
     options += [("--transform", query.transform)] if query.transform else []
+    options += [("--read-column", name) for name in query.read_columns]
     for name, given in asdict(job.target.checks).items() if job.target.checks else ():
         option = "--" + name.replace("predicates", "predicate").replace("_", "-")
         options += [

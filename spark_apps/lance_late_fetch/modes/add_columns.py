@@ -32,10 +32,10 @@ from lance_late_fetch.table.history import History
 from lance_late_fetch.table.pins import open_pinned, pin_of
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.destination import match_columns, pair_columns
-from lance_late_fetch.writing.fragments import require_rows
 from lance_late_fetch.writing.new_columns import add_columns, require_can_add, unmarking_on_success
 from lance_late_fetch.writing.scratch import scratch_table, staged_table
 from lance_late_fetch.writing.transform import with_addresses, with_known_types
+from lance_late_fetch.writing.write_task import require_rows
 
 
 def prepare(mode: AddColumns, job: Job, sources: Mapping[str, Store], log: ReceiptLog) -> Job:

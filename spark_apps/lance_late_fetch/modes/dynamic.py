@@ -152,7 +152,12 @@ def _without(transform: Callable[[Rows], Rows] | None, left: Partitions, rows: R
     if not made.count:
         return made
     kept = pc.invert(left.contains(_batch(made, left.columns)))
-    return Rows({name: array.filter(kept) for name, array in made.columns.items()}, kept.true_count)
+    origins = {
+        name: addresses[kept.to_numpy(zero_copy_only=False)] for name, addresses in made.origins.items()
+    }
+    return Rows(
+        {name: array.filter(kept) for name, array in made.columns.items()}, kept.true_count, origins=origins
+    )
 
 
 def _batch(rows: Rows, names: Sequence[str]) -> pa.RecordBatch:

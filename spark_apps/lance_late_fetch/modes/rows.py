@@ -28,11 +28,12 @@ from lance_late_fetch.table.fields import Layout, layout_of
 from lance_late_fetch.table.history import Mark
 from lance_late_fetch.table.pins import is_one_table
 from lance_late_fetch.writing.destination import Destination, match_columns
-from lance_late_fetch.writing.fragments import Staged, empty_fragment, require_rows, write_files
+from lance_late_fetch.writing.fragments import empty_fragment, write_files
 from lance_late_fetch.writing.new_columns import add_columns, unmarking_on_success
 from lance_late_fetch.writing.removal import Removal, Remover, plan_share
 from lance_late_fetch.writing.scratch import scratch_table, staged_table
 from lance_late_fetch.writing.transform import with_known_types
+from lance_late_fetch.writing.write_task import Staged, require_rows
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,20 @@ def match_rows(
         head, declared = target.open(), mode.new_table and mode.new_table.schema
         stored = head.schema if head is not None else parse_schema(declared) if declared else None
         fields = with_known_types(staging.shape(), stored, staging.transform.name)
-        schema, transform = pa.schema(fields), partial(staging.transform.apply, fields=fields)
+        made, read = (
+            {field.name: field for field in fields},
+            {field.name for field in staging.transform.inputs},
+        )
+        if passing := [name for name in schema.names if name not in read and name not in made]:
+            if staging.shape().reordered:
+                raise JobError(
+                    f"Transform {staging.transform.name} reorders the rows. With read_columns, it must not."
+                )
+            kept = {field.name: field for field in schema if field.name in passing or field.name in made}
+            schema = pa.schema((kept | made).values())
+            transform = partial(staging.transform.apply_beside, fields=fields, passing=passing)
+        else:
+            schema, transform = pa.schema(fields), partial(staging.transform.apply, fields=fields)
     destination = match_columns(
         schema,
         target,
@@ -66,7 +80,7 @@ def write_rows(
     """Writes the result, and runs the checks on it."""
     target = staging.target
     require_atomic_commits(target)
-    staged = staging.write(destination, transform)
+    staged = staging.write(destination, transform, may_splice=True)
     if staging.job.target.checks:
         with scratch_table(target, staging.job.attempt.id) as scratch:
             try:

@@ -17,8 +17,8 @@ from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.table.fields import schema_hash
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.destination import Destination
-from lance_late_fetch.writing.fragments import Staged
 from lance_late_fetch.writing.transform import Shape, Transform
+from lance_late_fetch.writing.write_task import Staged
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -41,7 +41,9 @@ class Staging(Protocol):
     def shape(self) -> Shape:
         """Tries the transform on a sample, and returns what it makes."""
 
-    def write(self, destination: Destination, transform: Callable[[Rows], Rows] | None) -> list[Staged]:
+    def write(
+        self, destination: Destination, transform: Callable[[Rows], Rows] | None, *, may_splice: bool = False
+    ) -> list[Staged]:
         """Writes the result as fragments that no version refers to yet."""
 
     def check(self, staged: Table) -> None:

@@ -1,7 +1,7 @@
 """Turns Spark's batches of light columns and addresses into the result's columns."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,8 @@ class Rows:
     count: int
     #: Each row's address in the first Lance source, where the plan keeps that.
     addresses: Addresses | None = None
+    #: For each column that is still exactly what one lookup gives: the addresses of its values.
+    origins: Mapping[str, Addresses] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,16 @@ class Output:
 
 
 class Assembler:
-    def __init__(self, outputs: Iterable[Output]) -> None:
-        self._outputs = list(outputs)
+    def __init__(self, outputs: Iterable[Output], unfetched: Collection[str] = ()) -> None:
+        """The outputs that are `unfetched` come as null, with only their origins."""
+        outputs = list(outputs)
+        self._outputs, self.unfetched = (
+            [each for each in outputs if each.field.name not in unfetched],
+            unfetched,
+        )
+        self._origins = {
+            each.field.name: each.lookups[0].address for each in outputs if len(each.lookups) == 1
+        }
         self._readers: dict[tuple[str, str], ColumnReader] = {
             (lookup.address, lookup.column): lookup.table.reader(lookup.column)
             for output in self._outputs
@@ -67,17 +77,20 @@ class Assembler:
                 values = {key: arrays[key[1]] for key, arrays in zip(self._readers, taken, strict=True)}
                 columns = {output.field.name: _column(output, light, values) for output in self._outputs}
                 yield Rows(
-                    columns, light.num_rows, addresses_of(light[ROW]) if ROW in light.schema.names else None
+                    columns | dict.fromkeys(self.unfetched, pa.nulls(light.num_rows)),
+                    light.num_rows,
+                    addresses_of(light[ROW]) if ROW in light.schema.names else None,
+                    {name: addresses_of(light[address]) for name, address in self._origins.items()},
                 )
 
 
 def _column(output: Output, light: pa.RecordBatch, taken: dict[tuple[str, str], pa.Array]) -> pa.Array:
     # Dictionaries are encoded last, for each batch as it is written.
     kind = output.field.type
-    field = pa.field(output.field.name, kind.value_type if pa.types.is_dictionary(kind) else kind)
+    wanted = pa.field(output.field.name, kind.value_type if pa.types.is_dictionary(kind) else kind)
     if output.carried is not None:
-        return conform_column(_valid(light[output.carried], field.name), field)
-    arrays = [conform_column(taken[lookup.address, lookup.column], field) for lookup in output.lookups]
+        return conform_column(_valid(light[output.carried], wanted.name), wanted)
+    arrays = [conform_column(taken[lookup.address, lookup.column], wanted) for lookup in output.lookups]
     if len(arrays) == 1:
         return arrays[0]
     # Each row of a union has an address in at most one branch, and is null in the others.

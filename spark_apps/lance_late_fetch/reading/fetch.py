@@ -49,7 +49,6 @@ class _OpenFragment:
     session: lance.fragment.FragmentSession
     #: Physical offsets of the deleted rows, in order.
     deleted: NDArray[np.int64]
-    sizes: Sizes | None
 
 
 class ColumnReader:
@@ -74,6 +73,7 @@ class ColumnReader:
         self._field_ids = field_ids(top_field(dataset.lance_schema, column))
         self._files = DataFiles(dataset, store)
         self._open = lru_cache(_OPEN_FRAGMENTS)(self._open_fragment)
+        self._sizes = lru_cache(_OPEN_FRAGMENTS)(self._read_sizes)
         # Bytes in memory per byte on disk, for each power of two of the size on disk. Zero is unknown.
         self._expansion = np.zeros(_SIZE_CLASSES)
         self._most_rows = 1
@@ -98,7 +98,11 @@ class ColumnReader:
         guess = np.where(expansion > 0, stored * np.maximum(expansion, 1), BATCH_BYTES)
         return np.where(stored > 0, np.maximum(guess, BATCH_BYTES / (_GROWTH * self._most_rows)), 0)
 
-    def read(self, addresses: Addresses, stored: Sizes) -> dict[str, pa.Array]:
+    def take(self, addresses: Addresses) -> pa.Array:
+        """Returns a few values whose size the caller knows."""
+        return self.read(addresses, None)[self.column]
+
+    def read(self, addresses: Addresses, stored: Sizes | None) -> dict[str, pa.Array]:
         """Returns the column and what is derived from it, in the order given, with repeats and nulls."""
         present = addresses != NO_ROW
         unique, first, inverse = np.unique(addresses[present], return_index=True, return_inverse=True)
@@ -108,7 +112,8 @@ class ColumnReader:
         size = table[self.column].nbytes
         with self._lock:
             self.fetched_bytes += size
-            self._learn(stored[present][first], size)
+            if stored is not None:
+                self._learn(stored[present][first], size)
         arrays = {name: one_array(table[name]) for name in (self.column, *self._derived)}
         if np.array_equal(unique, addresses):
             return arrays
@@ -136,15 +141,18 @@ class ColumnReader:
             gone = np.ones(fragment.physical_rows, bool)
             gone[live_offsets(fragment)] = False
             deleted = np.flatnonzero(gone)
-        varies = self._width is None and not self._is_blob
-        sizes = row_sizes(self._files, fragment.metadata, self._field_ids) if varies else None
-        return _OpenFragment(fragment, fragment.open_session([self.column], True), deleted, sizes)
+        return _OpenFragment(fragment, fragment.open_session([self.column], True), deleted)
+
+    def _read_sizes(self, fragment_id: int) -> Sizes:
+        return row_sizes(self._files, self._open(fragment_id).fragment.metadata, self._field_ids)
 
     def _stored_in(self, addresses: Addresses) -> Sizes:
-        opened = self._open(int(addresses[0]) >> 32)
-        if opened.sizes is None:
-            return _blob_sizes(one_array(self._scan(opened, addresses, "blobs_descriptions")[self.column]))
-        return opened.sizes.take(addresses & OFFSET_MASK, mode="clip")
+        number = int(addresses[0]) >> 32
+        if self._is_blob:
+            return _blob_sizes(
+                one_array(self._scan(self._open(number), addresses, "blobs_descriptions")[self.column])
+            )
+        return self._sizes(number).take(addresses & OFFSET_MASK, mode="clip")
 
     def _read_in(self, addresses: Addresses) -> pa.Table:
         opened = self._open(int(addresses[0]) >> 32)

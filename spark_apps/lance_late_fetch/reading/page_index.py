@@ -3,21 +3,29 @@
 The field numbers here are those of Lance's `file2.proto` and `encodings_v2_1.proto`.
 """
 
+import os
 import struct
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from pathlib import Path
 
 import lance
+import numpy as np
 from lance.fragment import DataFile
+from numpy.typing import NDArray
 
 from lance_late_fetch.reading.protobuf import Message
+from lance_late_fetch.spec.table import clean_uri
 from lance_late_fetch.table import layout
 from lance_late_fetch.table.store import Store
 
 FOOTER = struct.Struct("<QQQIIHH4s")
 _TAIL_BYTES = 64 << 10
+#: Reading this much that is not wanted costs less than another request.
+_LOCAL_GAP_BYTES, _REMOTE_GAP_BYTES = 4 << 10, 128 << 10
+_LARGEST_READ_BYTES = 8 << 20
 
 
 class PageKind(Enum):
@@ -40,8 +48,35 @@ class StoredFile:
     path: str
     described: DataFile
 
+    @cached_property
+    def size(self) -> int:
+        return self.described.file_size_bytes or self.store.files.size(self.path)
+
     def read(self, start: int, length: int) -> bytes:
+        if not 0 <= start <= start + length <= self.size:
+            raise ValueError(f"The index of {self.path} points outside the file, so it is damaged")
         return self.store.files.read_range(self.path, start, length) if length else b""
+
+    def read_ranges(self, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> list[memoryview]:
+        """Returns the bytes of each range, in the order given. Ranges that lie close are read together."""
+        gap = _LOCAL_GAP_BYTES if self.store.is_local else _REMOTE_GAP_BYTES
+        order = np.argsort(starts, kind="stable")
+        lows, highs = starts[order], np.maximum.accumulate((starts + lengths)[order])
+        is_first = np.append(True, (lows[1:] - highs[:-1] > gap) | (np.diff(lows // _LARGEST_READ_BYTES) > 0))
+        spans = list(zip(lows[is_first].tolist(), highs[np.append(is_first[1:], True)].tolist(), strict=True))
+        span_of = np.empty(len(order), np.int64)
+        span_of[order] = np.cumsum(is_first) - 1
+        within = starts - lows[is_first][span_of]
+        if self.store.is_local:  # a call through Lance costs as much as reading 100 kB
+            with Path(self.store.uri, self.path).open("rb", buffering=0) as file:
+                blocks = [os.pread(file.fileno(), high - low, low) for low, high in spans]
+        else:
+            blocks = list(self.store.each(lambda span: self.read(span[0], span[1] - span[0]), spans))
+        if any(len(block) != high - low for block, (low, high) in zip(blocks, spans, strict=True)):
+            raise ValueError(f"{self.path} is shorter than its index says, so it is damaged")
+        views = [memoryview(block) for block in blocks]
+        places = zip(span_of.tolist(), within.tolist(), (within + lengths).tolist(), strict=True)
+        return [views[span][start:stop] for span, start, stop in places]
 
 
 @dataclass(frozen=True)
@@ -86,7 +121,9 @@ class DataFiles:
     @cached_property
     def _bases(self) -> dict[int, tuple[Store, bool]]:
         bases = self._dataset.base_paths().items()
-        return {number: (self._store.beside(base.path), base.is_dataset_root) for number, base in bases}
+        return {
+            number: (self._store.beside(clean_uri(base.path)), base.is_dataset_root) for number, base in bases
+        }
 
 
 def read_pages(file: StoredFile, field_ids: Collection[int]) -> dict[int, list[Page]]:
@@ -99,7 +136,7 @@ def read_pages(file: StoredFile, field_ids: Collection[int]) -> dict[int, list[P
     }
     if not columns or described.file_major_version < 2:
         return {}
-    size = described.file_size_bytes or file.store.files.size(file.path)
+    size = file.size
     start = max(0, size - _TAIL_BYTES)
     tail = file.read(start, size - start)
     metadata_start, table_start, *_ = FOOTER.unpack(tail[-FOOTER.size :])
@@ -107,6 +144,8 @@ def read_pages(file: StoredFile, field_ids: Collection[int]) -> dict[int, list[P
         tail, start = file.read(metadata_start, start - metadata_start) + tail, metadata_start
     found: dict[int, list[Page]] = {}
     for field, column in columns.items():
+        if not start <= table_start <= size - 16 * (column + 1):
+            raise ValueError(f"The footer of {file.path} is damaged")
         position, length = struct.unpack_from("<QQ", tail, table_start - start + 16 * column)
         found[field], first_row = [], 0
         for page in Message(tail[position - start : position - start + length]).messages(2):

@@ -1,6 +1,6 @@
-"""Reads protobuf messages without their schema. Workers have no protobuf library."""
+"""Reads and writes protobuf messages without their schema. Workers have no protobuf library."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 
@@ -45,6 +45,28 @@ class Message:
         return [Message(value) for value in self.fields.get(field, ()) if isinstance(value, bytes)]
 
 
+def encoded(fields: Mapping[int, int | bytes | Sequence[bytes]]) -> bytes:
+    """Returns a message. As in protobuf, a number that is zero is left out."""
+    parts = []
+    for number, value in fields.items():
+        if isinstance(value, int):
+            parts += [packed([number << 3 | _VARINT, value])] if value else []
+        else:
+            for data in [value] if isinstance(value, bytes) else value:
+                parts += [packed([number << 3 | _LENGTH_DELIMITED, len(data)]), data]
+    return b"".join(parts)
+
+
+def packed(numbers: Iterable[int]) -> bytes:
+    data = bytearray()
+    for number in numbers:
+        while number >= 0x80:
+            data.append(number & 0x7F | 0x80)
+            number >>= 7
+        data.append(number)
+    return bytes(data)
+
+
 def _unpacked(data: bytes) -> Iterable[int]:
     at = 0
     while at < len(data):
@@ -53,9 +75,8 @@ def _unpacked(data: bytes) -> Iterable[int]:
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = data[at]
-    if value < 0x80:
-        return value, at + 1
+    if at < len(data) and data[at] < 0x80:
+        return data[at], at + 1
     value = 0
     for count, byte in enumerate(data[at : at + 10]):
         value |= (byte & 0x7F) << 7 * count

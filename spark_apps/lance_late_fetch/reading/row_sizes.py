@@ -29,7 +29,7 @@ def row_sizes(files: DataFiles, fragment: FragmentMetadata, field_ids: set[int])
     ):
         columns = read_pages(file, field_ids)
         if not columns:
-            total += (file.described.file_size_bytes or file.store.files.size(file.path)) / max(len(total), 1)
+            total += file.size / max(len(total), 1)
         for pages in columns.values():
             if pages and sum(page.rows for page in pages) == len(total):
                 total += np.concatenate(file.store.each(sizes_in_page, pages))

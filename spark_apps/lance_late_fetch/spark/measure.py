@@ -1,6 +1,6 @@
 """Gathers a run's figures from Spark, the scans and the write tasks."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from lance_late_fetch.spark.inputs import Inputs
 from lance_late_fetch.spark.plan import Plan
 from lance_late_fetch.spec.measurements import Files, LateColumn, Measurements, Scanned, Stage
 from lance_late_fetch.table.store import Store
-from lance_late_fetch.writing.fragments import Staged
+from lance_late_fetch.writing.write_task import Staged
 
 FETCH_AND_WRITE = "Fetch and write"
 
@@ -65,7 +65,15 @@ def _scanned(plan: Plan, source: Source) -> Scanned:
 def _late(plan: Plan, sources: Sequence[Source], staged: Sequence[Staged]) -> list[LateColumn]:
     fetched: Counter[str] = Counter()
     for key, label in plan.fetched_columns.items():
-        fetched[label] += sum(task.fetched[key] for task in staged)
+        fetched[label] += sum(task.fetched.get(key, 0) for task in staged)
+    copied: Counter[str] = Counter()
+    reasons = defaultdict(
+        Counter[str], {label: Counter([why]) for label, why in plan.explanation.not_spliced.items()}
+    )
+    for output in plan.outputs:
+        for outcome in filter(None, (task.spliced.get(output.field.name) for task in staged)):
+            copied[plan.label_of(output)] += outcome.copied_bytes
+            reasons[plan.label_of(output)].update(outcome.reasons)
     return [
         LateColumn(
             column.label,
@@ -73,6 +81,8 @@ def _late(plan: Plan, sources: Sequence[Source], staged: Sequence[Staged]) -> li
             int(column.width * plan.scanned.total(source.name)[0])
             if plan.scanned.is_complete(source.name)
             else None,
+            copied[column.label],
+            [why for why, _ in reasons[column.label].most_common()],
         )
         for source in sources
         for column in source.columns.values()

@@ -1,10 +1,11 @@
 """Plans a query: which columns are late, and what the result looks like."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
+import lance
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql.pandas.types import to_arrow_type
@@ -24,7 +25,10 @@ from lance_late_fetch.spark.scans import build_scan
 from lance_late_fetch.spark.task_counters import TaskCounters
 from lance_late_fetch.spec.explanation import Explanation, ScanSummary
 from lance_late_fetch.spec.reads import Selection
-from lance_late_fetch.table.columns import require_distinct
+from lance_late_fetch.table.columns import find_name, require_distinct
+from lance_late_fetch.writing.file_versions import version_for_new_table
+from lance_late_fetch.writing.splice import SETTING
+from lance_late_fetch.writing.splice_plan import plan_splices
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,27 @@ class Plan:
     schema: pa.Schema
     #: The rows and columns that each scan reads, with its source's name.
     reads: list[tuple[str, Selection]]
+
+    def label_of(self, output: Output) -> str:
+        """Returns the source column of an output that is fetched, such as `crawl.html`."""
+        return self.fetched_columns[output.lookups[0].address, output.lookups[0].column]
+
+    def with_splices(
+        self, stored: dict[str, pa.Field], file_version: str | None, unchanged: Collection[str]
+    ) -> tuple["Plan", dict[str, Lookup]]:
+        """Decides which late columns are spliced, and adds that to the explanation. See `plan_splices`."""
+        late = [o for o in self.outputs if o.lookups and self.label_of(o) in self.explanation.late_columns]
+        labels = {output.field.name: self.label_of(output) for output in late}
+        if str(self.light.sparkSession.conf.get(SETTING, "true")).strip().lower() == "false":
+            spliced, reasons = dict[str, Lookup](), dict.fromkeys(labels, f"{SETTING} is false")
+        else:
+            spliced, reasons = plan_splices(late, stored, file_version, unchanged)
+        explanation = replace(
+            self.explanation,
+            spliced_columns=sorted({labels[name] for name in spliced}),
+            not_spliced={labels[name]: reason for name, reason in reasons.items()},
+        )
+        return replace(self, explanation=explanation), spliced
 
 
 @jvm.deep_recursion()
@@ -118,6 +143,20 @@ def plan_frame(
         ),
         reads=[(need.source.name, _selection(need, outputs)) for need in rewritten.needs],
     )
+
+
+def explained(
+    plan: Plan, target: lance.LanceDataset | None, file_version: str | None, passing: Collection[str]
+) -> Explanation:
+    """Returns the explanation for a target, or for a new table. No transform gets the `passing` columns."""
+    stored = {field.name: field for field in plan.schema}
+    if target is None:
+        file_version = file_version or version_for_new_table(plan.schema)
+    else:
+        found = {name: find_name(name, target.schema.names) for name in stored}
+        stored |= {name: target.schema.field(match) for name, match in found.items() if match}
+        file_version = target.data_storage_version
+    return plan.with_splices(stored, file_version, passing)[0].explanation
 
 
 def _selection(need: Need, outputs: Sequence[Output]) -> Selection:

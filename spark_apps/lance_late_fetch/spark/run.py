@@ -23,7 +23,7 @@ from lance_late_fetch.runner.backfill import run_partitions
 from lance_late_fetch.spark.failures import diagnosed
 from lance_late_fetch.spark.inputs import Inputs, open_inputs
 from lance_late_fetch.spark.parquet import list_parquet
-from lance_late_fetch.spark.plan import plan_frame
+from lance_late_fetch.spark.plan import explained, plan_frame
 from lance_late_fetch.spark.staging import staging
 from lance_late_fetch.spec.backfill import Backfill
 from lance_late_fetch.spec.explanation import Explanation
@@ -37,6 +37,7 @@ from lance_late_fetch.spec.table import TableRef
 from lance_late_fetch.table import layout
 from lance_late_fetch.table.rounds import until_current
 from lance_late_fetch.table.store import Store
+from lance_late_fetch.writing.transform import transform_inputs
 
 log = logging.getLogger(__name__)
 
@@ -115,18 +116,22 @@ def publish(
 def explain(
     spark: SparkSession, query: Query, credentials: Credentials, target: Target | None = None
 ) -> Explanation:
-    """`target` is needed only for `target_as`."""
+    """Plans a query. Without a `target`, the explanation is that for a new table."""
     require_fixed_since(query)
     with tempfile.TemporaryDirectory() as folder:
-        if target and Store(target.table, credentials.target).open() is None:
+        head = Store(target.table, credentials.target).open() if target else None
+        if target and head is None:
             target = replace(target, table=TableRef(folder))  # for the empty table that stands for it
         with (
             diagnosed(),
             _opened(spark, query, target, credentials, _list_files(spark, query), Statistics()) as inputs,
         ):
-            return plan_frame(
-                inputs.frame, inputs.stand_ins, query.require_late, query.trust_indexes
-            ).explanation
+            plan = plan_frame(inputs.frame, inputs.stand_ins, query.require_late, query.trust_indexes)
+            read = transform_inputs(query, plan.schema).names if query.transform else []
+            new_table = getattr(target and target.mode, "new_table", None)
+            return explained(
+                plan, head, new_table and new_table.file_version, set(plan.schema.names).difference(read)
+            )
 
 
 def _list_files(spark: SparkSession, query: Query) -> dict[str, Listing]:

@@ -41,8 +41,8 @@ from lance_late_fetch.spec.reads import Reads, Selection
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.destination import Destination
-from lance_late_fetch.writing.fragments import Staged, require_rows
-from lance_late_fetch.writing.transform import Shape, Transform
+from lance_late_fetch.writing.transform import Shape, Transform, transform_inputs
+from lance_late_fetch.writing.write_task import Staged, require_rows
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,9 @@ class SparkStaging:
         self.schema = self._plan.schema
         owner = f"{job.attempt.task_key}-{job.attempt.try_number}"
         self.transform = (
-            Transform(job.query.transform, tuple(self.schema), owner) if job.query.transform else None
+            Transform(job.query.transform, tuple(transform_inputs(job.query, self.schema)), owner)
+            if job.query.transform
+            else None
         )
         self.progress = Progress(self._spark, job.attempt.id, self._plan.scanned, target)
         self._secrets = tuple(
@@ -87,10 +89,16 @@ class SparkStaging:
         return self.cleanup.enter_context(placed(self._plan, is_transformed=self.transform is not None))
 
     def shape(self) -> Shape:
+        return self._shape
+
+    @cached_property
+    def _shape(self) -> Shape:
         # On a worker, because the driver may lack the transform's libraries.
         assert self.transform is not None
         sample = self._rows.unplaced.limit(_SAMPLED_ROWS).repartition(1)
-        task = SampleTask(self._plan.outputs, self.transform)
+        task = SampleTask(
+            tuple(o for o in self._plan.outputs if o.field in self.transform.inputs), self.transform
+        )
         self._spark.sparkContext.setJobDescription("Try the transform")
         # Spark starts no task for a result that it knows to be empty.
         shapes: list[Shape] = answers(sample, task, self._secrets) or self.spread(
@@ -98,20 +106,44 @@ class SparkStaging:
         )
         return shapes[0]
 
-    def write(self, destination: Destination, transform: Callable[[Rows], Rows] | None) -> list[Staged]:
+    def write(
+        self, destination: Destination, transform: Callable[[Rows], Rows] | None, *, may_splice: bool = False
+    ) -> list[Staged]:
         if checks := self.job.target.checks:
             checking.require_columns(checks, destination.schema.names)
+        unfetched: tuple[str, ...] = ()
+        if may_splice:
+            destination, unfetched = self._with_splices(destination)
         rows, progress = self._rows, self.progress
         if rows.count is not None:
             log.info("The query gives %s rows. Fetching and writing them.", f"{rows.count:,}")
         self._spark.sparkContext.setJobDescription(FETCH_AND_WRITE)
-        task = WriteTask(self._plan.outputs, destination, transform, progress.record_write, progress.of_tasks)
+        task = WriteTask(
+            self._plan.outputs, destination, transform, progress.record_write, progress.of_tasks, unfetched
+        )
         frame = answering(rows.rows, task, self._secrets)
         with progress.writing(rows.count):
             self._staged, self._written = collected(frame), frame
         if rows.count is not None:
             require_rows(rows.count, sum(each.rows_received for each in self._staged))
         return self._staged
+
+    def _with_splices(self, destination: Destination) -> tuple[Destination, tuple[str, ...]]:
+        """Also returns the spliced columns that need not be fetched for a transform."""
+        passing = handed_on = set(self.schema.names)
+        if self.transform:
+            passing = passing - {field.name for field in (*self.transform.inputs, *self._shape.fields)}
+            handed_on = passing or set(self._shape.untouched)
+        keys = {*destination.partition.columns, *(destination.counted_by or pa.schema([])).names}
+        stored = {
+            name: field
+            for name, field in zip(destination.filled_by, destination.schema, strict=True)
+            if name and field.name not in keys
+        }
+        self._plan, spliced = self._plan.with_splices(stored, destination.file_version, handed_on)
+        for line in self._plan.explanation.splice_lines():
+            log.info("%s", line)
+        return replace(destination, spliced=spliced), tuple(passing.intersection(spliced))
 
     def check(self, staged: Table) -> None:
         checks, stand_ins, fanout = self.job.target.checks, self._inputs.stand_ins, None
@@ -180,6 +212,7 @@ class SparkStaging:
             late_columns=self._plan.explanation.late_columns,
             shuffle_bytes=sum(stage.shuffle_bytes for stage in stages),
             fetched_bytes=sum(task.fetched_bytes for task in staged),
+            spliced_bytes=sum(each.copied_bytes for task in staged for each in task.spliced.values()),
             written_bytes=sum(task.written_bytes for task in staged),
             spilled_bytes=sum(stage.spilled_bytes for stage in stages),
             seconds=round(time.monotonic() - self._started, 3),

@@ -18,9 +18,9 @@ from lance_late_fetch.spark.shipping import Task, shipped
 from lance_late_fetch.spark.sizing import cores
 from lance_late_fetch.spark.task_counters import Recorder
 from lance_late_fetch.writing.destination import Destination
-from lance_late_fetch.writing.fragments import stage
 from lance_late_fetch.writing.task_progress import TaskProgress
 from lance_late_fetch.writing.transform import Shape, Transform
+from lance_late_fetch.writing.write_task import stage
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class WriteTask:
     transform: Callable[[Rows], Rows] | None
     record: Recorder
     progress: TaskProgress
+    #: The spliced columns that no transform needs.
+    unfetched: tuple[str, ...]
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         context = TaskContext.get()
@@ -52,7 +54,9 @@ class WriteTask:
         signal = partial(self.progress.signal, context.partitionId())
         try:
             signal(0, 0)
-            staged = stage(batches, Assembler(self.outputs), self.destination, self.transform, signal)
+            staged = stage(
+                batches, Assembler(self.outputs, self.unfetched), self.destination, self.transform, signal
+            )
         finally:
             self.progress.clear()
         self.record(context.partitionId(), staged.rows_received, staged.fetched_bytes)

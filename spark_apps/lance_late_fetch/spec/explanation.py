@@ -1,7 +1,7 @@
 """What a query will do, for people to read."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 
@@ -23,6 +23,9 @@ class Explanation:
     scans: list[ScanSummary]
     joins: list[str]
     warnings: list[str]
+    #: The late columns that are copied as they are stored, and the reason for each that is not.
+    spliced_columns: list[str] = field(default_factory=list)
+    not_spliced: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -34,12 +37,25 @@ class Explanation:
     def __str__(self) -> str:
         return "\n".join(self.lines())
 
+    def splice_lines(self) -> list[str]:
+        return [
+            *(
+                f"Spliced: {column} is copied as it is stored, where its pages allow."
+                for column in self.spliced_columns
+            ),
+            *(
+                f"Not spliced: {column} is decoded, because {reason}."
+                for column, reason in self.not_spliced.items()
+            ),
+        ]
+
     def lines(self) -> list[str]:
         lines = [
             f"Late: {column} stays out of the shuffle and is fetched last." for column in self.late_columns
         ]
         lines += [f"Not late: {column} {reason}" for column, reason in self.not_late.items()]
         lines = lines or ["The query uses no heavy column, so there is nothing to fetch late."]
+        lines += self.splice_lines()
         for scan in self.scans:
             pushed = (
                 f"Lance applies {' AND '.join(scan.filters)}" if scan.filters else "No filter reaches Lance"

@@ -1,6 +1,6 @@
 """What the driver saw of a run, for its report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,9 @@ class LateColumn:
     fetched_bytes: int
     #: Its sampled width times the rows scanned: an estimate of what an eager scan would have carried.
     estimated_scan_bytes: int | None
+    #: How much of it was copied as stored, at its size in memory, and why the rest was not.
+    spliced_bytes: int = 0
+    not_spliced: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

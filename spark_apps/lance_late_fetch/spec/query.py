@@ -41,6 +41,8 @@ class Query:
     frame: str | None = None
     #: Where the rows of a source with `since` are, if the runner has already found that out.
     added_rows: Mapping[str, Bounds] = field(default_factory=dict)
+    #: The columns that the transform gets, if not all. The others pass it by.
+    read_columns: tuple[str, ...] = ()
     #: The name under which the query sees the head of its own target.
     target_as: str | None = None
     #: The user's word for the state of their Python code, and of what the query reads outside its sources.
@@ -54,6 +56,8 @@ class Query:
         for name in ("job", "transform"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, checked_name(getattr(self, name), name))
+        if self.read_columns and not self.transform:
+            raise JobError("read_columns names the columns that a transform gets, and this job has none.")
         if not self.sources and self.frame is None:
             raise JobError("The job has no source. Name at least one table.")
         tables = [*self.sources, *filter(None, [self.target_as])]
@@ -85,6 +89,7 @@ class Query:
                 "transform": self.transform,
                 "frame": self.frame,
                 "target_as": self.target_as,
+                "read_columns": list(self.read_columns),
             }
         )
 
@@ -114,6 +119,7 @@ class Query:
             trust_indexes=tuple(data["trust_indexes"]),
             frame=data.get("frame"),
             added_rows={name: tuple(bounds) for name, bounds in data["added_rows"].items()},
+            read_columns=tuple(data.get("read_columns", ())),
             target_as=data.get("target_as"),
             code_version=data["code_version"],
             has_secrets=data["has_secrets"],

@@ -40,6 +40,7 @@ class Receipt:
     late_columns: list[str] = field(default_factory=list)
     shuffle_bytes: int = 0
     fetched_bytes: int = 0
+    spliced_bytes: int = 0
     written_bytes: int = 0
     spilled_bytes: int = 0
     seconds: float = 0

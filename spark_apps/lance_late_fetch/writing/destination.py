@@ -11,6 +11,7 @@ from lance_late_fetch.arrow.cast import conform, conform_column
 from lance_late_fetch.arrow.schemas import parse_schema
 from lance_late_fetch.arrow.types import fits
 from lance_late_fetch.errors import JobError, choices
+from lance_late_fetch.reading.assemble import Lookup
 from lance_late_fetch.reading.partition import Partition, natural_type, typed_value
 from lance_late_fetch.spec import increment
 from lance_late_fetch.spec.new_table import NewTable
@@ -44,6 +45,8 @@ class Destination:
     stable_row_ids: bool = False
     #: The columns by whose values the written rows are counted.
     counted_by: pa.Schema | None = None
+    #: The result's columns that are copied as they are stored.
+    spliced: Mapping[str, Lookup] = field(default_factory=dict)
 
     def arrange(self, columns: dict[str, pa.Array], rows: int) -> Iterator[pa.RecordBatch]:
         """Yields a batch of the result as the target stores it. It is split if a dictionary would overflow."""

@@ -1,11 +1,9 @@
-"""The last step of a worker: it writes its rows as fragments that no version refers to yet."""
+"""Has Lance write rows as fragments that no version refers to yet."""
 
 import tempfile
 import uuid
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import lance
 import pyarrow as pa
@@ -14,74 +12,11 @@ from lance.fragment import DataFile, FragmentMetadata, write_fragments
 from lance.schema import LanceSchema
 
 from lance_late_fetch.errors import STORE_ERRORS, JobError, TransientError, brief
-from lance_late_fetch.reading.assemble import Assembler, Rows
-from lance_late_fetch.reading.partition import distinct_rows
 from lance_late_fetch.table import lance_errors, layout
-from lance_late_fetch.table.fields import Layout, layout_of
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.destination import Destination
 
 _LARGEST_FILE_BYTES = 4 << 30
-
-
-@dataclass(frozen=True)
-class Staged:
-    """What one task wrote. No reader sees it before the driver commits."""
-
-    fragments: list[FragmentMetadata]
-    layout: Layout
-    rows_received: int
-    #: Differs from the rows received if a transform adds or drops rows.
-    rows_produced: int
-    #: (address column, source column) → the bytes taken.
-    fetched: dict[tuple[str, str], int]
-    #: By the values of `Destination.counted_by`.
-    rows_by_partition: Counter[tuple[object, ...]]
-
-    @property
-    def fetched_bytes(self) -> int:
-        return sum(self.fetched.values())
-
-    @property
-    def rows(self) -> int:
-        return sum(fragment.physical_rows for fragment in self.fragments)
-
-    @property
-    def written_bytes(self) -> int:
-        return sum(file.file_size_bytes or 0 for file in self.files)
-
-    @property
-    def files(self) -> list[DataFile]:
-        return [file for fragment in self.fragments for file in fragment.files]
-
-
-def stage(
-    batches: Iterable[pa.RecordBatch],
-    assembler: Assembler,
-    destination: Destination,
-    transform: Callable[[Rows], Rows] | None = None,
-    on_progress: Callable[[int, int], None] = lambda rows, size: None,
-) -> Staged:
-    done = produced = 0
-    counts: Counter[tuple[object, ...]] = Counter()
-
-    def arranged() -> Iterator[pa.RecordBatch]:
-        nonlocal done, produced
-        for assembled in assembler.assemble(batches):
-            rows = transform(assembled) if transform else assembled
-            produced += rows.count
-            for batch in destination.arrange(rows.columns, rows.count) if rows.count else ():
-                if destination.counted_by:
-                    keys, sizes = distinct_rows(batch, destination.counted_by)
-                    counts.update(
-                        {tuple(key.values()): size for key, size in zip(keys.to_pylist(), sizes, strict=True)}
-                    )
-                yield batch
-            done += assembled.count
-            on_progress(done, sum(assembler.fetched.values()))
-
-    fragments, schema = write_files(arranged(), destination)
-    return Staged(fragments, layout_of(schema), assembler.rows_received, produced, assembler.fetched, counts)
 
 
 def write_files(
@@ -146,11 +81,3 @@ def passing_errors_on(
             if lance_errors.is_invalid(error):
                 raise JobError(f"{store.uri} cannot hold the result. {brief(error)}") from None
             raise
-
-
-def require_rows(produced: int, written: int) -> None:
-    if written != produced:
-        raise TransientError(
-            f"The query produced {produced} rows but {written} were written, so nothing "
-            "was published. A query that is not deterministic can cause this when Spark repeats a task."
-        )

@@ -11,7 +11,8 @@ from lance_late_fetch.table import layout
 from lance_late_fetch.table.pins import pin_of
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.destination import Destination
-from lance_late_fetch.writing.fragments import Staged, write_files
+from lance_late_fetch.writing.fragments import write_files
+from lance_late_fetch.writing.write_task import Staged
 
 _BASE_ID = 1
 

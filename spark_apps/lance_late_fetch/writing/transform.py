@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -13,9 +13,11 @@ import pyarrow as pa
 from lance_late_fetch import user_code
 from lance_late_fetch.arrow.cast import conform, conform_column, one_array, same_values
 from lance_late_fetch.arrow.types import fits, is_blob_type, plain_type, walk
-from lance_late_fetch.errors import JobError
+from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.reading.addresses import NO_ROW, OFFSET_MASK
 from lance_late_fetch.reading.assemble import Rows
+from lance_late_fetch.spec.query import Query
+from lance_late_fetch.table.columns import find_name
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,25 @@ class Transform:
                 columns[wanted.name] = conform_column(array, wanted)
             except JobError as error:
                 raise JobError(f"{self._on(rows)} does not fit its output schema. {error}") from None
-        return Rows(columns, made.count)
+        origins = {
+            n: rows.origins[n]
+            for n in columns.keys() & rows.origins.keys()
+            if _is_same_array(columns[n], rows.columns[n])
+        }
+        return Rows(columns, made.count, origins=origins)
+
+    def apply_beside(self, rows: Rows, fields: tuple[pa.Field, ...], passing: Collection[str]) -> Rows:
+        """Transforms some columns, and puts the `passing` ones back beside them."""
+        made = self.apply(rows, fields)
+        if made.count != rows.count:
+            raise JobError(
+                f"Transform {self.name} returned {made.count} rows for {rows.count}. With read_columns, "
+                "it must return one row for each that it gets, in the same order."
+            )
+        origins = {name: rows.origins[name] for name in passing if name in rows.origins}
+        return Rows(
+            {name: rows.columns[name] for name in passing} | made.columns, rows.count, origins=origins
+        )
 
     def _batch(self, rows: Rows) -> pa.RecordBatch:
         return pa.record_batch({f.name: conform(rows.columns[f.name], _shown(f.type)) for f in self.inputs})
@@ -130,10 +150,21 @@ class Transform:
             if len(known)
             else []
         )
-        keys = [name for name, array in rows.columns.items() if array.nbytes < 128 * rows.count][:1]
+        keys = [name for name, array in rows.columns.items() if 0 < array.nbytes < 128 * rows.count][:1]
         described = [f"{name} {rows.columns[name][0]} to {rows.columns[name][-1]}" for name in keys]
         where = "; ".join(described + ([" to ".join(places)] if places else []))
         return f"Transform {self.name}, on {rows.count} source rows ({where}),"
+
+
+def transform_inputs(query: Query, result: pa.Schema) -> pa.Schema:
+    """Returns the columns of the query's result that its transform gets."""
+    for name in query.read_columns:
+        if find_name(name, result.names) is None:
+            raise JobError(
+                f"read_columns names {name!r}, which the result lacks. {choices(name, result.names)}"
+            )
+    wanted = {find_name(name, result.names) for name in query.read_columns}
+    return pa.schema(field for field in result if not wanted or field.name in wanted)
 
 
 def with_known_types(shape: Shape, stored: pa.Schema | None, transform: str) -> tuple[pa.Field, ...]:

@@ -1,0 +1,80 @@
+"""Decides which of a result's columns are spliced, and says why the others are not."""
+
+import contextlib
+from collections.abc import Collection, Iterable
+
+import pyarrow as pa
+from lance.file import stable_version
+from pyarrow import types
+
+from lance_late_fetch.arrow.types import has_blob, is_bytes, is_text, plain_type
+from lance_late_fetch.reading.assemble import Lookup, Output
+from lance_late_fetch.reading.page_index import DataFiles, read_pages
+from lance_late_fetch.table.fields import top_field
+from lance_late_fetch.table.fragments import fragment_at
+from lance_late_fetch.writing.splice import has_known_layout
+
+_VERSIONS = ("2.1", "2.2")
+_ENCODING_SETTING = b"lance-encoding:"
+
+
+def plan_splices(
+    outputs: Iterable[Output],
+    stored: dict[str, pa.Field],
+    file_version: str | None,
+    unchanged: Collection[str],
+) -> tuple[dict[str, Lookup], dict[str, str]]:
+    """Returns the outputs to splice, and the reason for each other one that is fetched.
+
+    `stored` has the target's field of each output, and `unchanged` are those that no transform changes.
+    """
+    spliced, reasons = {}, {}
+    for output in (each for each in outputs if each.lookups and each.field.name in stored):
+        name = output.field.name
+        if name not in unchanged:
+            reasons[name] = "it goes through the transform"
+        elif reason := _obstacle(output, stored[name], file_version or stable_version()):
+            reasons[name] = reason
+        else:
+            spliced[name] = output.lookups[0]
+    return spliced, reasons
+
+
+def _obstacle(output: Output, stored: pa.Field, version: str) -> str | None:
+    if len(output.lookups) > 1:
+        return "it unites several columns"
+    (lookup,) = output.lookups
+    dataset = lookup.table.open()
+    given, kind = dataset.schema.field(lookup.column), plain_type(stored.type)
+    is_vector = types.is_fixed_size_list(kind) and types.is_primitive(plain_type(kind.value_type))
+    if has_blob(given) or has_blob(stored):
+        return "it is a blob, which is not compressed anyway"
+    # Lance converts some extension types, such as JSON, on their way to a file.
+    if not (is_text(stored.type) or is_bytes(stored.type) or is_vector) or types.is_dictionary(stored.type):
+        return f"its type is {stored.type}"
+    if given.type != stored.type or _settings(given) != _settings(stored):
+        return "the target has another type or other encoding settings for it"
+    if dataset.data_storage_version != version or version not in _VERSIONS:
+        return f"the source has file version {dataset.data_storage_version}, and the target {version}"
+    return _obstacle_in_files(lookup)
+
+
+def _obstacle_in_files(lookup: Lookup) -> str | None:
+    """Looks at a few fragments. Splicing would only add work if none of their pages can be copied."""
+    dataset, store = lookup.table.open(), lookup.table.store
+    ids, field_id = lookup.table.fragment_rows()[0], top_field(dataset.lance_schema, lookup.column).id()
+    files, has_overlay = DataFiles(dataset, store), False
+    for number in dict.fromkeys(ids[[0, -1, len(ids) // 2]].tolist() if len(ids) else ()):
+        fragment = fragment_at(dataset, number).metadata
+        if any(field_id in overlay.data_file.fields for overlay in fragment.overlays):
+            has_overlay = True
+            continue
+        with store.access("read"), contextlib.suppress(KeyError):
+            for file in (file for file in fragment.files if field_id in file.fields):
+                if any(map(has_known_layout, read_pages(files.locate(file), [field_id])[field_id])):
+                    return None
+    return "it has an overlay" if has_overlay else "its values are narrow, or lie in a dictionary"
+
+
+def _settings(field: pa.Field) -> dict[bytes, bytes]:
+    return {key: value for key, value in (field.metadata or {}).items() if key.startswith(_ENCODING_SETTING)}
