@@ -43,6 +43,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick", action="store_true", help="Run only the tests that need no JVM, server or browser."
     )
+    parser.addoption("--slow", action="store_true", help="Run the tests marked slow, and no others.")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -56,9 +57,12 @@ def pytest_collection_modifyitems(config, items):
         )
         return not is_on_s3 and "spark" not in item.fixturenames
 
-    if config.getoption("--quick"):
-        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
-        items[:] = filter(is_quick, items)
+    def is_chosen(item):
+        is_slow = item.get_closest_marker("slow") is not None
+        return is_slow == config.getoption("--slow") and (is_quick(item) or not config.getoption("--quick"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
+    items[:] = filter(is_chosen, items)
 
 
 @pytest.fixture
@@ -141,6 +145,11 @@ def spark_defaults(tmp_path_factory):
         "".join(f"{key} {value}\n" for key, value in settings.items())
     )
     os.environ["SPARK_CONF_DIR"] = str(folder)
+    # One class-data archive serves all of pytest's workers, and the developer's own is left alone.
+    base = tmp_path_factory.getbasetemp()
+    os.environ["XDG_CACHE_HOME"] = str(
+        (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    )
     return folder
 
 

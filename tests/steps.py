@@ -131,3 +131,11 @@ def without_ds(batch):
 
 def only_a(batch):
     return batch.filter(pc.equal(batch["ds"], "a"))
+
+
+def url_size(batch):
+    return {"size": pc.utf8_length(batch["url"])}
+
+
+def url_size_of_some(batch):
+    return url_size(batch[1:])

@@ -7,6 +7,7 @@ from typing import Any, Self
 from airflow.providers.apache.spark.hooks.spark_submit import SparkSubmitHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
+from airflow_lance.launchers.settings import effective_settings
 from airflow_lance.launchers.submission import Submission, find_spark_submit, killing_descendants
 from lance_late_fetch.errors import JobError
 
@@ -59,7 +60,14 @@ class LateFetchSubmitHook(SparkSubmitHook):
         arguments = super()._build_spark_common_args()
         if not self.driver_is_remote:
             given = {name: str(value) for name, value in (self._env_vars or {}).items()}
-            self._env = self._submission.environment(self._connection["master"], given)
+            settings = effective_settings(self._conf, self._properties_file)
+            settings |= (
+                {"spark.driver.extraClassPath": self._driver_class_path} if self._driver_class_path else {}
+            )
+            added, self._env = self._submission.on_this_machine(
+                self._get_spark_binary_path()[0], self._connection["master"], settings, given
+            )
+            arguments += [word for key, value in added.items() for word in ("--conf", f"{key}={value}")]
         elif not self._has_own_properties:  # a properties file would hide the site's spark-defaults.conf
             arguments.append("--load-spark-defaults")
         return arguments

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from airflow_lance.launchers.settings import settings_hash
+from airflow_lance.launchers.settings import effective_settings, settings_hash
 from airflow_lance.launchers.submission import (
     Submission,
     find_spark_submit,
@@ -34,24 +34,33 @@ class LocalLauncher:
         return settings_hash(self.conf)
 
     def launch(self, job: Job, credentials: Credentials) -> None:
-        self._submit({"jobs": [job.to_json()]}, credentials)
+        self._submit({"jobs": [job.to_json()]}, credentials, job.size)
 
     def explain(self, query: Query, target: Target | None) -> Explanation:
         submission = self._submit(
-            {"explain": query.to_json(), "target": target and target.to_json()}, Credentials()
+            {"explain": query.to_json(), "target": target and target.to_json()}, Credentials(), (0, 0)
         )
         if "explanation" not in submission.reported:
             raise submission.failure(None)
         return Explanation.from_json(submission.reported["explanation"])
 
-    def _submit(self, request: dict[str, Any], credentials: Credentials) -> Submission:
+    def _submit(
+        self, request: dict[str, Any], credentials: Credentials, size: tuple[int, int] | None
+    ) -> Submission:
         if self.conf.get("spark.submit.deployMode") == "cluster":
             raise JobError(
                 "The command line runs the driver on this machine. For cluster mode, use the operator."
             )
-        with submission_of(request, credentials) as submission:
+        with submission_of(request, credentials, size) as submission:
             command = [find_spark_submit(), "--master", self.master, "--name", "airflow-lance"]
-            command += [word for key, value in self.conf.items() for word in ("--conf", f"{key}={value}")]
+            added, environment = submission.on_this_machine(
+                command[0], self.master, effective_settings(self.conf), {}
+            )
+            command += [
+                word
+                for key, value in (added | dict(self.conf)).items()
+                for word in ("--conf", f"{key}={value}")
+            ]
             command += [
                 "--py-files",
                 ",".join([str(submission.archive), *self.py_files]),
@@ -59,7 +68,7 @@ class LocalLauncher:
             ]
             with subprocess.Popen(
                 command,
-                env=submission.environment(self.master, {}),
+                env=environment,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,

@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from airflow_lance.launchers.quick_start import QuickStart
 from lance_late_fetch import driver_protocol
 from lance_late_fetch.archive import write_archive
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError
@@ -27,7 +28,11 @@ _LINES_KEPT = 200
 
 
 class Submission:
-    def __init__(self, request: dict[str, Any], credentials: Credentials, folder: Path) -> None:
+    def __init__(
+        self, request: dict[str, Any], credentials: Credentials, folder: Path, size: tuple[int, int] | None
+    ) -> None:
+        self._size = size
+        self._quick_start: QuickStart | None = None
         self._credentials, self._folder = credentials, folder
         #: The last of Spark's own lines.
         self.output: deque[str] = deque(maxlen=_LINES_KEPT)
@@ -47,14 +52,23 @@ class Submission:
             },
         )
 
-    def environment(self, master: str, given: dict[str, str]) -> dict[str, str]:
-        """Returns the environment for a driver on this machine. It and any local workers use this Python."""
+    def on_this_machine(
+        self, spark_submit: str, master: str, settings: dict[str, str], given: dict[str, str]
+    ) -> tuple[dict[str, str], dict[str, str]]:
+        """Returns the settings to add, and the environment. The driver and any local workers use this Python."""
         known = {**os.environ, **given}
+        self._quick_start = quick = QuickStart(spark_submit, settings, known, self._size, self._folder)
         python = known.get("PYSPARK_PYTHON", sys.executable)
         defaults = {"PYSPARK_DRIVER_PYTHON": python, "LANCE_LOG": "error"}
         if master.startswith("local"):
             defaults |= {"PYSPARK_PYTHON": python, "SPARK_LOCAL_IP": "127.0.0.1"}
-        return defaults | known | {driver_protocol.SECRETS_VARIABLE: self._pad}
+        return quick.conf, defaults | known | quick.environment | {
+            driver_protocol.SECRETS_VARIABLE: self._pad
+        }
+
+    def close(self) -> None:
+        if self._quick_start:
+            self._quick_start.after_success(self.reported.get("jvm"))
 
     def properties_file(self, base: str | None) -> Path:
         """Writes the properties for a driver on the cluster: the user's own, and the pad of the secrets."""
@@ -98,9 +112,12 @@ class Submission:
 
 
 @contextlib.contextmanager
-def submission_of(request: dict[str, Any], credentials: Credentials) -> Iterator[Submission]:
+def submission_of(
+    request: dict[str, Any], credentials: Credentials, size: tuple[int, int] | None
+) -> Iterator[Submission]:
     with tempfile.TemporaryDirectory(prefix="airflow-lance-") as folder:
-        yield Submission(request, credentials, Path(folder))
+        yield (submission := Submission(request, credentials, Path(folder), size))
+        submission.close()
 
 
 def find_spark_submit(name: str = "spark-submit") -> str:

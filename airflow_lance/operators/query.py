@@ -22,8 +22,8 @@ class LanceQueryOperator(LanceSparkJobOperator):
     :param job: In place of `sql`, a "module:function" that gets the sources and parameters as keywords,
         and returns a DataFrame.
     :param transform: A "module:function" or "module:Class" that is run on each Arrow batch of the result.
-    :param read_columns: The columns that the transform gets, if not all. The others pass it by, so it must
-        return one row for each that it gets, in the same order.
+    :param read_columns: The columns that the transform gets, if not all. What it returns takes their place.
+        The others pass it by, so it must return one row for each that it gets, in the same order.
     :param checks: What must hold before the result is published. (templated)
     :param parameters: Values for the query's `:name` markers. Spark binds them. (templated)
     :param target_uri: The table to write. It is created if missing. (templated)

@@ -113,7 +113,7 @@ class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
         # `durable` may reconnect to the job of an earlier try, but never to one from before a clear.
         self.external_id_key = f"{SparkSubmitOperator.external_id_key}:{job.attempt.run_key}"
         self._K8S_DRIVER_STATUS_KEY = f"{SparkSubmitOperator._K8S_DRIVER_STATUS_KEY}:{job.attempt.run_key}"
-        with submission_of({"jobs": [job.to_json()]}, credentials) as self._submission:
+        with submission_of({"jobs": [job.to_json()]}, credentials, job.size) as self._submission:
             self.application, self._hook = str(self._submission.application), None
             try:
                 SparkSubmitOperator.execute(self, context)

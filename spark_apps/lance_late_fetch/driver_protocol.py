@@ -20,7 +20,7 @@ SECRETS_VARIABLE = "AIRFLOW_LANCE_SECRET"
 #: In cluster mode it goes by a Spark property. Spark masks the value of a key that says "secret".
 SECRETS_PROPERTY = "spark.airflowLance.secret"
 
-EventKind = Literal["log", "explanation", "failure"]
+EventKind = Literal["log", "explanation", "failure", "jvm"]
 
 _MARK = "@airflow-lance "
 

@@ -11,6 +11,7 @@ from lance_late_fetch.reading.conditions import conditions_in
 from lance_late_fetch.reading.statistics import Statistics
 from lance_late_fetch.table.fragments import fragments_of
 from lance_late_fetch.table.store import Store
+from tests.support.runs import ROWS, data, published, writers
 
 #: Type → some values, and how each is written in a filter.
 COLUMNS = {
@@ -76,3 +77,13 @@ def test_values_of_other_columns_are_not_kept(tmp_path):
     assert len(candidates(statistics, dataset, "`email` = 'a'")) == 10
     statistics.save()
     assert not (tmp_path / "_airflow_lance").exists()
+
+
+def test_replacing_one_partition_reads_no_file_of_the_others(proxy, proxied):
+    days = pa.concat_tables(data("first", 2, ds=f"day {n}") for n in range(120))
+    lance.write_dataset(days, proxied.uri, storage_options=proxied.options, max_rows_per_file=2)
+    published(proxied, "second", {"ds": "day 7"})
+    proxy.seen.clear()
+    published(proxied, "third", {"ds": "day 8"})
+    assert sum("/data/" in request.path for request in proxy.seen) < 15
+    assert writers(proxied).items() >= {("day 8", "third"): ROWS, ("day 9", "first"): 2}.items()

@@ -31,7 +31,7 @@ IN_THE_ENGINE = {
     "modes": f"{DATA} arrow table reading changes writing commit",
     "maintenance": f"{DATA} table reading commit",
     "freshness": f"{DATA} table reading changes commit",
-    "runner": f"{PLAIN} table reading commit modes freshness",
+    "runner": f"{PLAIN} lance table reading commit modes freshness",
     "catalyst": f"{PLAIN} pyarrow pyspark py4j arrow reading",
     "spark": f"{PLAIN} pyarrow pyspark py4j archive user_code supported driver_protocol arrow table reading changes writing commit modes runner catalyst",
     "api": f"{PLAIN} pyarrow pyspark arrow table reading runner spark",

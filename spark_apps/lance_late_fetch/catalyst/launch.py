@@ -1,5 +1,9 @@
 """The settings that spark-submit has passed, and the session that has them."""
 
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
 from pyspark import SparkConf, SparkContext
 from pyspark.sql import SparkSession
 
@@ -11,6 +15,17 @@ def submitted_conf(withheld: str) -> tuple[SparkConf, str | None]:
     SparkContext._ensure_initialized()
     value = jvm.java_class("java.lang.System").clearProperty(withheld)
     return SparkConf(), value
+
+
+def describe_jvm() -> dict[str, Any]:
+    """Returns what a launcher needs to make a class-data archive, and whether this JVM uses one."""
+    get = jvm.java_class("java.lang.System").getProperty
+    core = jvm.java_class("org.apache.spark.SparkConf")._java_lang_class.getProtectionDomain().getCodeSource()
+    return {
+        "java_home": get("java.home"),
+        "jars": str(Path(unquote(core.getLocation().getPath())).parent),
+        "is_sharing": "sharing" in get("java.vm.info"),
+    }
 
 
 def as_bytes(memory: str) -> int:

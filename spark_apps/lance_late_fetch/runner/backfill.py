@@ -13,6 +13,7 @@ from lance_late_fetch.freshness.for_a_job import FilesHash, JobFreshness
 from lance_late_fetch.reading.listings import local_files_hash
 from lance_late_fetch.reading.partition import partition_in
 from lance_late_fetch.runner.once import Launcher, prepare, require_table_name, run_once
+from lance_late_fetch.runner.size import with_size
 from lance_late_fetch.spec.backfill import Backfill, Backfilled, Skip
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.secrets import Credentials
@@ -37,7 +38,9 @@ def run_backfill(backfill: Backfill, credentials: Credentials, launcher: Launche
             backfill = replace(backfill, attempt=take_place(store, backfill.attempt))
             target.freshness.save()
             try:
-                launcher.launch(replace(backfill, start=first), credentials)
+                launcher.launch(
+                    with_size(replace(backfill, start=first), credentials, target.log), credentials
+                )
             finally:
                 left = store.take_json(layout.skipped(backfill.attempt.run_key)) or {}
             skipped |= {int(at): Skip(why) for at, why in left.items()}

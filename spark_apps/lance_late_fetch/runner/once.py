@@ -10,10 +10,10 @@ from lance_late_fetch.commit.order import leaving_no_trace_if_refused
 from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError
 from lance_late_fetch.modes import dispatch
+from lance_late_fetch.runner.size import with_size
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.secrets import Credentials
-from lance_late_fetch.table.pins import open_pinned
 from lance_late_fetch.table.store import Store
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ def run_once(job: Job, credentials: Credentials, launcher: Launcher) -> Receipt 
         prepared = prepare(job, credentials, log)
         if prepared is None:
             return None
+        prepared = with_size(prepared, credentials, log) if job.size is None else prepared
         try:
             launcher.launch(prepared, credentials)
         except Exception:
@@ -58,10 +59,7 @@ def prepare(job: Job, credentials: Credentials, log: ReceiptLog) -> Job | None:
         name: Store(pin.table, credentials.sources.get(name, {})) for name, pin in job.query.pins.items()
     }
     with log.store.access("read"):
-        prepared = dispatch.prepare(job, sources, log)
-    for name, pin in prepared.query.pins.items() if prepared else ():
-        open_pinned(pin, sources[name])  # it takes no cluster to tell that a version has vanished
-    return prepared
+        return dispatch.prepare(job, sources, log)
 
 
 def require_table_name(log: ReceiptLog) -> None:

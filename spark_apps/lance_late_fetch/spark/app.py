@@ -14,11 +14,14 @@ from importlib import import_module
 from importlib.resources import files
 from types import ModuleType
 
+from py4j.protocol import Py4JError
+
 from lance_late_fetch import driver_protocol
-from lance_late_fetch.catalyst.launch import submitted_conf
+from lance_late_fetch.catalyst.launch import describe_jvm, submitted_conf
 from lance_late_fetch.driver_protocol import emit
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError, brief
 from lance_late_fetch.spark.session import start_session
+from lance_late_fetch.spark.warm_up import warm_up
 from lance_late_fetch.spec.backfill import job_from_json
 from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.query import Query
@@ -44,6 +47,8 @@ def main() -> int:
         with ThreadPoolExecutor(1) as pool:  # Lance and Arrow load while the JVM starts Spark
             loading = pool.submit(_load_engine)
             spark = start_session(conf)
+            if jobs:
+                warm_up(spark)
         engine = loading.result()
         if "explain" in request:
             query, target = Query.from_json(request["explain"]), request["target"]
@@ -54,6 +59,8 @@ def main() -> int:
         while jobs:
             engine.InSession(spark, for_report=True).launch(jobs[0], credentials)
             del jobs[0]
+            with contextlib.suppress(Py4JError):
+                emit("jvm", describe_jvm())
     except Exception as error:  # noqa: BLE001  Whatever it is, the launcher must hear of it, without secrets.
         if not isinstance(error, LateFetchError):
             print(redact(traceback.format_exc(), credentials.secrets))

@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import lance
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql.pandas.types import to_arrow_type
@@ -146,17 +145,16 @@ def plan_frame(
 
 
 def explained(
-    plan: Plan, target: lance.LanceDataset | None, file_version: str | None, passing: Collection[str]
+    plan: Plan, target: pa.Schema | None, file_version: str | None, passing: Collection[str]
 ) -> Explanation:
     """Returns the explanation for a target, or for a new table. No transform gets the `passing` columns."""
     stored = {field.name: field for field in plan.schema}
-    if target is None:
-        file_version = file_version or version_for_new_table(plan.schema)
-    else:
-        found = {name: find_name(name, target.schema.names) for name in stored}
-        stored |= {name: target.schema.field(match) for name, match in found.items() if match}
-        file_version = target.data_storage_version
-    return plan.with_splices(stored, file_version, passing)[0].explanation
+    if target is not None:
+        found = {name: find_name(name, target.names) for name in stored}
+        stored |= {name: target.field(match) for name, match in found.items() if match}
+    return plan.with_splices(stored, file_version or version_for_new_table(plan.schema), passing)[
+        0
+    ].explanation
 
 
 def _selection(need: Need, outputs: Sequence[Output]) -> Selection:

@@ -128,10 +128,11 @@ def explain(
         ):
             plan = plan_frame(inputs.frame, inputs.stand_ins, query.require_late, query.trust_indexes)
             read = transform_inputs(query, plan.schema).names if query.transform else []
+            passing = set(plan.schema.names).difference(read)
+            if head is not None:
+                return explained(plan, head.schema, head.data_storage_version, passing)
             new_table = getattr(target and target.mode, "new_table", None)
-            return explained(
-                plan, head, new_table and new_table.file_version, set(plan.schema.names).difference(read)
-            )
+            return explained(plan, None, new_table and new_table.file_version, passing)
 
 
 def _list_files(spark: SparkSession, query: Query) -> dict[str, Listing]:

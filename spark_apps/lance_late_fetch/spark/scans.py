@@ -40,8 +40,10 @@ def build_scan(
     row_bytes = _ROW_OVERHEAD_BYTES + sum(
         {c.column.name: c.column.width for c in need.columns if c.column}.values()
     )
-    tasks = task_count(rows * row_bytes, cores(spark))
-    piece_rows = max(scanned / tasks / _PIECES_PER_TASK, _SMALLEST_PIECE_BYTES / row_bytes, 1)
+    tasks = task_count(rows * row_bytes, cores(spark), rows=rows)
+    piece_rows = max(
+        scanned / tasks / _PIECES_PER_TASK, min(_SMALLEST_PIECE_BYTES / row_bytes, scanned / tasks), 1
+    )
     scan = Scan(
         source.table,
         need.columns or (ScanColumn(Form.ADDRESS),),

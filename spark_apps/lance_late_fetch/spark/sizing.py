@@ -11,18 +11,19 @@ _SMALLEST_ROW_LIMIT = 16 << 20
 _LARGEST_ROW_LIMIT = 1 << 30
 _SMALLEST_TASK_BYTES = 32 << 20
 _LARGEST_TASK_BYTES = 1 << 30
+_FEWEST_TASK_ROWS = 30_000
 
 
 def cores(spark: SparkSession) -> int:
     return spark.sparkContext.defaultParallelism
 
 
-def task_count(size: float, cores: int, at_least: int = 1) -> int:
+def task_count(size: float, cores: int, at_least: int = 1, rows: int = 0) -> int:
     """Returns enough tasks to use every core unless the work is tiny, in whole waves so that none idles at the end."""
     needed = max(at_least, math.ceil(size / _LARGEST_TASK_BYTES))
     if needed > cores:
         return math.ceil(needed / cores) * cores
-    return max(needed, min(cores, int(size // _SMALLEST_TASK_BYTES)))
+    return max(needed, min(cores, max(int(size // _SMALLEST_TASK_BYTES), rows // _FEWEST_TASK_ROWS)))
 
 
 def is_tiny(size: float) -> bool:

@@ -60,6 +60,7 @@ class Backfill(Job):
                 order_key=self.attempt.order_key or self.attempt.run_key,
             ),
             self.settings,
+            (0, 0),  # its driver is running already
         )
 
     def to_json(self) -> dict[str, Any]:

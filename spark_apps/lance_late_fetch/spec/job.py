@@ -36,6 +36,8 @@ class Job:
     attempt: Attempt = field(default_factory=Attempt)
     #: A hash of the Spark settings that its launcher passes. None if they are not known.
     settings: str | None = None
+    #: The rows and stored bytes that it may read. The runner sets it for the launcher, where it is known.
+    size: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         self.target.mode.check(self.query)
