@@ -1,7 +1,6 @@
 """Times the product against the other ways. docs/benchmarks.md has the method."""
 
 import contextlib
-import shutil
 import statistics
 import tempfile
 from collections import defaultdict
@@ -12,10 +11,10 @@ import lance
 import numpy as np
 
 from benchmarks import data, jobs, slow_s3
+from benchmarks.processes import wait_for_class_archive
 from benchmarks.runner import WAYS, run_trial
 from benchmarks.trial import Trial
 
-_DISK_PER_BYTE = {"crawl": 1.0, "images": 3, "embeddings": 5}  # both copies, a shuffle and a result
 _PARQUET_WAYS = {"eager_parquet", "semi_join"}
 _HEADER = "| Job | Way | Job, s | With start, s | Shuffled, MB | Spilled, MB | Memory, MB | Worker, MB |"
 
@@ -25,17 +24,17 @@ Figures = dict[str, float]
 @click.command()
 @click.option("--gb", default=4.0, show_default=True, help="The size of each table's heavy values.")
 @click.option("--job", "job_names", multiple=True, type=click.Choice(list(jobs.JOBS)), help="Default: all.")
-@click.option("--way", "ways", multiple=True, type=click.Choice([*WAYS, "one_row"]), help="Default: all.")
+@click.option("--way", "ways", multiple=True, type=click.Choice(WAYS), help="Default: all.")
 @click.option("--rounds", default=3, show_default=True)
 @click.option(
     "--once", multiple=True, type=click.Choice(WAYS), help="A slow way to run in the first round only."
 )
 @click.option("--fragments", type=int, help="The number of fragments in the source.")
-@click.option("--s3-latency-ms", type=float, help="Read the Lance sources from S3, with this much latency.")
-@click.option("--pages", multiple=True, type=Path, default=data.DEBIAN_PAGES, help="Folders of HTML.")
 @click.option(
-    "--folder", type=Path, default=Path(tempfile.gettempdir(), "lance-benchmark"), help="Keeps the tables."
+    "--s3-latency-ms", type=float, help="Keep the sources and the result on S3, with this much latency."
 )
+@click.option("--pages", multiple=True, type=Path, default=data.DEBIAN_PAGES, help="Folders of HTML.")
+@click.option("--folder", type=Path, default=data.FOLDER, help="Keeps the tables.")
 def main(
     gb: float,
     job_names: tuple[str, ...],
@@ -47,22 +46,14 @@ def main(
     pages: tuple[Path, ...],
     folder: Path,
 ) -> None:
+    wait_for_class_archive()
     on_s3 = s3_latency_ms is not None
     # pip's Spark cannot read Parquet from S3.
     ways = ways or tuple(way for way in WAYS if not (on_s3 and way in _PARQUET_WAYS))
     header = _HEADER + (" Requests | Read, MB |" if on_s3 else "")
     click.echo(f"{header}\n{'|---' * (header.count('|') - 1)}|")
     for name in job_names or jobs.JOBS:
-        kind = jobs.JOBS[name].table
-        tables = folder.absolute() / f"{kind}-{gb:g}-{fragments or 'default'}"
-        if not (tables / "skewed.parquet").exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            if shutil.disk_usage(folder).free < (needed := gb * 1e9 * _DISK_PER_BYTE[kind]):
-                raise click.ClickException(
-                    f"{folder} needs {needed / 1e9:.0f} GB free. Use --folder, or fewer --gb."
-                )
-            shutil.rmtree(tables, ignore_errors=True)
-            data.write_table(tables, kind, gb * 1e9, pages, fragments)
+        tables = data.tables(folder, jobs.JOBS[name].table, gb, pages, fragments)
         if _PARQUET_WAYS & set(ways) and not (tables / "t.parquet").exists():
             data.write_parquet(tables)
         # The ways take turns, so that a slow minute falls on all of them.
@@ -84,16 +75,16 @@ def _compare(
             s3 = (
                 None
                 if latency_ms is None
-                else stack.enter_context(slow_s3.serving(tables, latency_ms / 1000))
+                else stack.enter_context(slow_s3.serving(tables.parent, latency_ms / 1000))
             )
-            place, options = (slow_s3.BUCKET, s3.storage_options) if s3 else (str(tables), {})
-            trial = Trial(way, name, place, options, size, row_bytes, scratch)
+            root, options = (slow_s3.BUCKET, s3.storage_options) if s3 else (str(tables.parent), {})
+            target = f"{root}/{Path(scratch).name}/result"
+            trial = Trial(way, name, f"{root}/{tables.name}", options, size, row_bytes, scratch, target)
             np.save(trial.winners_file, expected)
             figures[way].append(
                 run_trial(trial) | ({"requests": len(s3.answers), "read": sum(s3.answers)} if s3 else {})
             )
-            if way != "one_row":
-                jobs.check(job, tables, Path(trial.target), expected)
+            jobs.check(job, tables, Path(scratch, "result"), expected)
         click.echo(_row(name, way, figures[way][-1:]), err=True)
     return figures
 

@@ -12,13 +12,13 @@ def main() -> None:
     table = re.findall(r"(?:^\|.*\n)+", (_DOCS / "benchmarks.md").read_text(), re.MULTILINE)[0]
     cells = [line.strip("|").split("|") for line in table.splitlines()[2:]]
     seconds = {row[0].strip(" *"): float(row[1].split()[0]) for row in cells}
-    figure = Figure(figsize=(7, 2.8), layout="constrained")
+    figure = Figure(figsize=(7, 3), layout="constrained")
     axes = figure.subplots()
     colours = ["#d9541e" if way == "This product" else "#9aa5b1" for way in seconds]
     axes.bar_label(axes.barh(list(seconds), list(seconds.values()), color=colours), fmt="%.0f s", padding=3)
     axes.invert_yaxis()
     axes.set_title("Best page per URL on 40 GB of HTML, two cores", loc="left")
-    axes.set_xlabel("Seconds for the job, without Spark's start")
+    axes.set_xlabel("Seconds for the whole process")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(_DOCS / "benchmarks.png", dpi=110)
 

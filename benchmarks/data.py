@@ -1,9 +1,12 @@
 """The benchmark's tables, each as Lance and as Parquet."""
 
 import math
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import click
 import lance
 import numpy as np
 import pyarrow as pa
@@ -11,7 +14,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 #: Where Debian's postgresql-doc and openjdk-17-doc packages put their pages.
-DEBIAN_PAGES = ("/usr/share/doc/postgresql-doc-15", "/usr/share/doc/openjdk-17-jre-headless/api")
+DEBIAN_PAGES = (Path("/usr/share/doc/postgresql-doc-15"), Path("/usr/share/doc/openjdk-17-jre-headless/api"))
+FOLDER = Path(tempfile.gettempdir(), "lance-benchmark")
 DAYS = 30
 IMAGE_FRAGMENTS = 4
 
@@ -20,8 +24,23 @@ _BATCH_BYTES = 32_000_000
 _FRAGMENT_BYTES = 256_000_000
 _IMAGE_BYTES = 200_000
 _DIMENSIONS = 768
+_DISK_PER_BYTE = {"crawl": 1.0, "images": 3, "embeddings": 5}  # both copies, a shuffle and a result
 
 Values = Callable[[np.random.Generator, int], pa.Array]
+
+
+def tables(root: Path, kind: str, gb: float, pages: tuple[Path, ...], fragments: int | None = None) -> Path:
+    """Returns the folder with a table and its labels, and writes them if they are missing."""
+    folder = root.absolute() / f"{kind}-{gb:g}-{fragments or 'default'}"
+    if not (folder / "skewed.parquet").exists():
+        root.mkdir(parents=True, exist_ok=True)
+        if shutil.disk_usage(root).free < (needed := gb * 1e9 * _DISK_PER_BYTE[kind]):
+            raise click.ClickException(
+                f"{root} needs {needed / 1e9:.0f} GB free. Use --folder, or fewer --gb."
+            )
+        shutil.rmtree(folder, ignore_errors=True)
+        write_table(folder, kind, gb * 1e9, pages, fragments)
+    return folder
 
 
 def read_pages(folders: tuple[Path, ...]) -> pa.Array:

@@ -18,7 +18,7 @@ from benchmarks.trial import Trial
 _BATCH_BYTES = 8_000_000
 
 
-def floor(job: Job, trial: Trial) -> None:
+def copy_known_rows(job: Job, trial: Trial) -> None:
     """Copies the known winning rows on all cores."""
     table = lance.dataset(f"{trial.data}/t.lance", storage_options=trial.storage_options)
     step, cores = max(1, int(_BATCH_BYTES / trial.row_bytes)), os.cpu_count() or 1
@@ -26,7 +26,9 @@ def floor(job: Job, trial: Trial) -> None:
     def copy(rows: NDArray[np.int64]) -> list[FragmentMetadata]:
         taken = (b for at in range(0, len(rows), step) for b in table.take(rows[at : at + step]).to_batches())
         return write_fragments(
-            pa.RecordBatchReader.from_batches(table.schema, taken), trial.target, mode="overwrite"
+            pa.RecordBatchReader.from_batches(table.schema, taken),
+            trial.target,
+            mode="overwrite",
         )
 
     with ThreadPoolExecutor(cores) as pool:
@@ -63,7 +65,7 @@ def main() -> None:
     if trial.way == "daft":
         import daft  # noqa: F401  Its import is its start, and is not timed as part of the job.
     start = time.perf_counter()
-    {"floor": floor, "daft": with_daft}[trial.way](JOBS[trial.job], trial)
+    {"copy": copy_known_rows, "daft": with_daft}[trial.way](JOBS[trial.job], trial)
     trial.report(time.perf_counter() - start)
 
 

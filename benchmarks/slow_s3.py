@@ -1,16 +1,19 @@
-"""Serves a folder as a read-only S3 bucket on loopback, with added latency, and counts what is read.
+"""Serves a folder as an S3 bucket on loopback, with added latency, and counts the requests.
 
 moto loads a whole object to answer for one range, so it would be the only thing measured.
 """
 
 import contextlib
+import re
+import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 BUCKET = "s3://bench"
 
@@ -22,55 +25,111 @@ class Traffic:
     answers: list[int] = field(default_factory=list)
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 512
+
+    def __init__(self, folder: Path, latency: float) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder, self.latency, self.traffic = folder, latency, Traffic()
+        #: The path of each object that is being uploaded in parts → its parts.
+        self.uploads: defaultdict[Path, dict[int, bytes]] = defaultdict(dict)
+        self.writing = threading.Lock()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    server: _Server
+
+    def receive(self) -> tuple[Path, dict[str, str], bytes]:
+        """Returns the request's file, query and body, after the latency."""
+        body, url = self.rfile.read(int(self.headers.get("Content-Length", 0))), urlsplit(self.path)
+        time.sleep(self.server.latency)
+        path = self.server.folder / unquote(url.path).removeprefix("/bench").lstrip("/")
+        return path, dict(parse_qsl(url.query, keep_blank_values=True)), body
+
+    def do_GET(self) -> None:
+        path, query, _ = self.receive()
+        if "list-type" in query:
+            self.answer(200, _listing(self.server.folder, query["prefix"], "delimiter" in query))
+        elif path.is_file():
+            self.send_file(path)
+        else:
+            self.answer(404)
+
+    do_HEAD = do_GET
+
+    def do_PUT(self) -> None:
+        path, query, body = self.receive()
+        if "partNumber" in query:
+            self.server.uploads[path][int(query["partNumber"])] = body
+            self.answer(200)
+        else:
+            self.answer(self.store(path, [body]))
+
+    def do_POST(self) -> None:
+        path, query, body = self.receive()
+        if "uploads" in query:
+            self.answer(
+                200, "<InitiateMultipartUploadResult><UploadId>1</UploadId></InitiateMultipartUploadResult>"
+            )
+        elif "uploadId" in query:
+            status = self.store(path, [part for _, part in sorted(self.server.uploads.pop(path).items())])
+            self.answer(
+                status, "<CompleteMultipartUploadResult><ETag>1</ETag></CompleteMultipartUploadResult>"
+            )
+        else:
+            keys = re.findall("<Key>(.*?)</Key>", body.decode())
+            for key in keys:
+                (path / key).unlink(missing_ok=True)
+            deleted = "".join(f"<Deleted><Key>{key}</Key></Deleted>" for key in keys)
+            self.answer(200, f"<DeleteResult>{deleted}</DeleteResult>")
+
+    def do_DELETE(self) -> None:
+        self.receive()[0].unlink(missing_ok=True)
+        self.answer(204)
+
+    def store(self, path: Path, parts: list[bytes]) -> int:
+        with tempfile.NamedTemporaryFile(dir=self.server.folder, delete=False) as unfinished:
+            unfinished.writelines(parts)
+        with self.server.writing:
+            if "If-None-Match" in self.headers and path.exists():
+                Path(unfinished.name).unlink()
+                return 412
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Path(unfinished.name).replace(path)
+            return 200
+
+    def send_file(self, path: Path) -> None:
+        size, wanted = path.stat().st_size, self.headers.get("Range")
+        first, _, last = (wanted or "bytes=0-").removeprefix("bytes=").partition("-")
+        start = int(first) if first else max(0, size - int(last))
+        stop = min(size, int(last) + 1) if first and last else size
+        self.begin(206 if wanted else 200, stop - start, f"bytes {start}-{stop - 1}/{size}")
+        if self.command == "GET" and stop > start:
+            with path.open("rb") as file:
+                self.connection.sendfile(file, start, stop - start)
+
+    def answer(self, status: int, text: str = "") -> None:
+        self.begin(status, len(text.encode()))
+        self.wfile.write(text.encode())
+
+    def begin(self, status: int, length: int, content_range: str = "") -> None:
+        self.server.traffic.answers.append(length if self.command == "GET" else 0)
+        self.send_response_only(status)
+        self.send_header("Content-Length", str(length))
+        self.send_header("ETag", '"unchanging"')
+        self.send_header("Last-Modified", "Thu, 01 Jan 2026 00:00:00 GMT")
+        if status == 206:
+            self.send_header("Content-Range", content_range)
+        self.end_headers()
+
+
 @contextlib.contextmanager
 def serving(folder: Path, latency: float) -> Iterator[Traffic]:
-    traffic = Traffic()
-
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-        disable_nagle_algorithm = True
-
-        def do_GET(self) -> None:
-            time.sleep(latency)
-            url = urlsplit(self.path)
-            path = folder / unquote(url.path).removeprefix("/bench").lstrip("/")
-            if "list-type" in url.query:
-                listing = _listing(folder, parse_qs(url.query)["prefix"][0])
-                self.begin(200, len(listing))
-                self.wfile.write(listing)
-            elif not path.is_file():
-                self.begin(404, 0)
-            else:
-                self.send_file(path)
-
-        do_HEAD = do_GET
-
-        def send_file(self, path: Path) -> None:
-            size, wanted = path.stat().st_size, self.headers.get("Range")
-            first, _, last = (wanted or "bytes=0-").removeprefix("bytes=").partition("-")
-            start = int(first) if first else max(0, size - int(last))
-            stop = min(size, int(last) + 1) if first and last else size
-            self.begin(206 if wanted else 200, stop - start, f"bytes {start}-{stop - 1}/{size}")
-            if self.command == "GET" and stop > start:
-                with path.open("rb") as file:
-                    self.connection.sendfile(file, start, stop - start)
-
-        def begin(self, status: int, length: int, content_range: str = "") -> None:
-            traffic.answers.append(length if self.command == "GET" else 0)
-            self.send_response_only(status)
-            self.send_header("Content-Length", str(length))
-            self.send_header("ETag", '"unchanging"')
-            self.send_header("Last-Modified", "Thu, 01 Jan 2026 00:00:00 GMT")
-            if status == 206:
-                self.send_header("Content-Range", content_range)
-            self.end_headers()
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 512
-
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with _Server(folder, latency) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        traffic.storage_options = {
+        server.traffic.storage_options = {
             "aws_endpoint": f"http://127.0.0.1:{server.server_port}",
             "aws_access_key_id": "dummy",
             "aws_secret_access_key": "dummy",
@@ -78,16 +137,22 @@ def serving(folder: Path, latency: float) -> Iterator[Traffic]:
             "allow_http": "true",
         }
         try:
-            yield traffic
+            yield server.traffic
         finally:
             server.shutdown()
 
 
-def _listing(folder: Path, prefix: str) -> bytes:
-    contents = "".join(
+def _listing(folder: Path, prefix: str, is_shallow: bool) -> str:
+    paths = sorted((folder / prefix).glob("*" if is_shallow else "**/*"))
+    files = "".join(
         f"<Contents><Key>{path.relative_to(folder)}</Key><Size>{path.stat().st_size}</Size>"
         "<LastModified>2026-01-01T00:00:00Z</LastModified></Contents>"
-        for path in sorted((folder / prefix).rglob("*"))
+        for path in paths
         if path.is_file()
     )
-    return f"<ListBucketResult>{contents}</ListBucketResult>".encode()
+    folders = "".join(
+        f"<CommonPrefixes><Prefix>{path.relative_to(folder)}/</Prefix></CommonPrefixes>"
+        for path in paths
+        if is_shallow and path.is_dir()
+    )
+    return f"<ListBucketResult>{files}{folders}</ListBucketResult>"

@@ -15,10 +15,7 @@ class Trial:
     size: float
     row_bytes: float
     scratch: str
-
-    @property
-    def target(self) -> str:
-        return f"{self.scratch}/result"
+    target: str
 
     @property
     def winners_file(self) -> Path:

@@ -1,10 +1,13 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.engine import page
 from tests.support.manual import ROOT
 
 
+@pytest.mark.slow
 def test_benchmark_runs_and_its_ways_agree(tmp_path):
     for number in range(20):
         (tmp_path / f"{number}.html").write_text(page(number, 5000))
@@ -20,7 +23,7 @@ def test_benchmark_runs_and_its_ways_agree(tmp_path):
         "--folder",
         tmp_path / "data",
     ]
-    ways = ["product", "floor", "recipe"]
+    ways = ["product", "copy", "recipe"]
     command = [
         sys.executable,
         "-m",
