@@ -12,6 +12,8 @@ from typing import Any
 import click
 
 from airflow_lance.cli import tables
+from airflow_lance.cli.changing_rows import delete, revert, upsert
+from airflow_lance.cli.maintenance import maintain
 from airflow_lance.cli.options import (
     TargetOptions,
     check_options,
@@ -61,7 +63,7 @@ class _Commands(click.Group):
             logger.removeHandler(handler)
 
 
-@click.group(cls=_Commands, commands=[tables.history, tables.status])
+@click.group(cls=_Commands, commands=[upsert, delete, revert, maintain, tables.history, tables.status])
 @click.version_option(__version__)
 def main() -> None:
     """Spark SQL over Lance tables, with heavy columns kept out of the shuffle."""

@@ -19,7 +19,14 @@ from lance_late_fetch.spec.job import Target
 from lance_late_fetch.spec.modes import Mode
 from lance_late_fetch.spec.new_table import NewTable
 from lance_late_fetch.spec.pin import Pin, parse_since, parse_version
-from lance_late_fetch.spec.query import Query, is_parquet, parquet, rows_for_new_columns
+from lance_late_fetch.spec.query import (
+    Parquet,
+    Query,
+    is_parquet,
+    parquet,
+    rows_for_new_columns,
+    rows_to_delete,
+)
 from lance_late_fetch.spec.table import TableRef, clean_uri
 from lance_late_fetch.spec.values import Exactly, Value
 
@@ -112,6 +119,10 @@ _read_option = click.option(
 _run_key_option = click.option(
     "--run-key", help="Commands with one key are tries of one run, which publishes once."
 )
+_pin_option = pair_option(
+    "--pin", "pins", metavar="NAME=VERSION", help="A source's version. The default is its latest."
+)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FUNCTION = "MODULE:NAME"
 
 Command = Callable[..., None]
@@ -183,6 +194,36 @@ def _pinned(uri: str, version: str | None, since: str | None = None) -> Pin:
     return pin if since is None else pin.starting(parse_since(since))
 
 
+def _sources(
+    sources: dict[str, str], pins: dict[str, str], since: dict[str, str]
+) -> dict[str, Pin | Parquet]:
+    tables = [name for name, uri in sources.items() if not is_parquet(uri)]
+    for option, name in [*(("--pin", name) for name in pins), *(("--since", name) for name in since)]:
+        if name.lower() not in map(str.lower, tables):
+            raise JobError(f"{option} names {name!r}, which is no source in Lance. {choices(name, tables)}")
+    versions = {name.lower(): version for name, version in pins.items()}
+    starts = {name.lower(): start for name, start in since.items()}
+    return {
+        n: _pinned(uri, versions.get(n.lower()), starts.get(n.lower())) if n in tables else parquet(uri)
+        for n, uri in sources.items()
+    }
+
+
+def _delete_query(
+    sources: dict[str, str],
+    pins: dict[str, str],
+    where: str | None,
+    where_file: Path | None,
+    params: dict[str, str],
+    trust_indexes: tuple[str, ...],
+) -> Query:
+    if (where is None) == (where_file is None):
+        raise click.UsageError("Give exactly one of --where and --where-file.")
+    parameters = dict(map(_typed, params, params.values()))
+    condition = _read(where_file) if where_file else where or ""
+    return rows_to_delete(condition, _sources(sources, pins, {}), parameters, trust_indexes)
+
+
 def _query(
     sources: dict[str, str],
     pins: dict[str, str],
@@ -200,17 +241,8 @@ def _query(
 ) -> Query:
     if [sql, sql_file, job].count(None) != 2:
         raise click.UsageError("Give exactly one of --sql, --sql-file and --job.")
-    tables = [name for name, uri in sources.items() if not is_parquet(uri)]
-    for option, name in [*(("--pin", name) for name in pins), *(("--since", name) for name in since)]:
-        if name.lower() not in map(str.lower, tables):
-            raise JobError(f"{option} names {name!r}, which is no source in Lance. {choices(name, tables)}")
-    versions = {name.lower(): version for name, version in pins.items()}
-    starts = {name.lower(): start for name, start in since.items()}
     return Query(
-        {
-            n: _pinned(uri, versions.get(n.lower()), starts.get(n.lower())) if n in tables else parquet(uri)
-            for n, uri in sources.items()
-        },
+        _sources(sources, pins, since),
         _read(sql_file) if sql_file else sql,
         dict(map(_typed, params, params.values())),
         require_late,
@@ -292,18 +324,14 @@ query_options = _grouped(
     pair_option(
         "--source", "sources", metavar="NAME=URI", required=True, help="A Lance table, or *.parquet."
     ),
-    pair_option(
-        "--pin", "pins", metavar="NAME=VERSION", help="A source's version. The default is its latest."
-    ),
+    _pin_option,
     pair_option(
         "--since",
         metavar="NAME=VERSION",
         help="Read only the rows added after a version, or with NAME=target after the target's last increment.",
     ),
     click.option("--sql", help="The query."),
-    click.option(
-        "--sql-file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Or its file."
-    ),
+    click.option("--sql-file", type=_FILE, help="Or its file."),
     click.option("--job", metavar=_FUNCTION, help="Or a function that returns a DataFrame."),
     click.option("--transform", metavar=_FUNCTION, help="A function or class to run on each Arrow batch."),
     _param_option,
@@ -314,6 +342,16 @@ query_options = _grouped(
     _read_option,
     click.option("--target-as", metavar="NAME", help="Let the query read the target under this name."),
     click.option("--code-version", help="Changes whenever your Python code does, for --skip-unchanged."),
+)
+delete_options = _grouped(
+    "query",
+    _delete_query,
+    click.option("--where", metavar="SQL", help="Chooses the rows. It sees the table as `target`."),
+    click.option("--where-file", type=_FILE, help="Or its file, which keeps it out of your shell's history."),
+    pair_option("--source", "sources", metavar="NAME=URI", help="A table for its subqueries."),
+    _pin_option,
+    _param_option,
+    _trust_option,
 )
 new_column_options = _grouped(
     "query",

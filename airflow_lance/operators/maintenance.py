@@ -10,7 +10,7 @@ from airflow.sdk import Context
 from airflow_lance import templated
 from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.base import LanceOperator
-from lance_late_fetch.spec.receipt import size_text
+from lance_late_fetch.spec.maintenance import ABANDONED_AFTER, KEEP_VERSIONS_FOR, Index
 
 
 class LanceMaintenanceOperator(LanceOperator):
@@ -25,9 +25,13 @@ class LanceMaintenanceOperator(LanceOperator):
     :param update_indexes: Adds new rows to the indexes. (templated)
     :param keep_versions_for: How long a version stays after the next one was made. Held and tagged versions
         always stay. None keeps all.
+    :param indexes: The indexes to create if they are missing: columns' names, or `Index(...)`.
+    :param purge: Erases deleted rows for good. It removes all old versions, whatever `keep_versions_for` says,
+        and cannot be undone. (templated)
+    :param abandoned_after: A purge takes files that no version refers to for a running job's, until they are this old.
     """
 
-    template_fields: Sequence[str] = ("uri", "lance_conn_id", "compact", "update_indexes")
+    template_fields: Sequence[str] = ("uri", "lance_conn_id", "compact", "update_indexes", "purge")
 
     def __init__(
         self,
@@ -37,7 +41,10 @@ class LanceMaintenanceOperator(LanceOperator):
         compact: bool | str = True,
         compaction_options: Mapping[str, Any] | None = None,
         update_indexes: bool | str = True,
-        keep_versions_for: timedelta | None = timedelta(days=14),
+        keep_versions_for: timedelta | None = KEEP_VERSIONS_FOR,
+        indexes: Sequence[Index | str | Mapping[str, Any]] = (),
+        purge: bool | str = False,
+        abandoned_after: timedelta = ABANDONED_AFTER,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -47,6 +54,11 @@ class LanceMaintenanceOperator(LanceOperator):
             raise ValueError(
                 f"keep_versions_for is {keep_versions_for!r}. Give a timedelta, or None to keep all."
             )
+        if not (isinstance(abandoned_after, timedelta) and abandoned_after >= timedelta(0)):
+            raise ValueError(f"abandoned_after is {abandoned_after!r}. Give a timedelta.")
+        self.indexes = list(map(Index.of, [indexes] if isinstance(indexes, str) else indexes))
+        self.purge = purge
+        self.abandoned_after = abandoned_after
         self.uri = uri
         self.lance_conn_id = lance_conn_id
         self.compact = compact
@@ -66,17 +78,9 @@ class LanceMaintenanceOperator(LanceOperator):
                 else None,
                 update_indexes=templated.flag(self.update_indexes, "update_indexes"),
                 keep_versions_for=self.keep_versions_for,
+                indexes=self.indexes,
+                purge=templated.flag(self.purge, "purge"),
+                abandoned_after=self.abandoned_after,
             )
-        self.log.info(
-            "Compacted %s fragments into %s, updated %s indexes, dropped %s expired holds, and removed %s versions, "
-            "%s and %s leftovers. %s is at version %s.",
-            *(done.fragments_removed, done.fragments_added, len(done.indexes), done.holds_dropped),
-            *(
-                done.versions_removed,
-                size_text(done.bytes_removed),
-                done.leftovers_removed,
-                done.uri,
-                done.version,
-            ),
-        )
+        self.log.info("%s", done.summary())
         return asdict(done)

@@ -17,6 +17,8 @@ from lance_late_fetch.spec.secrets import Credentials
 
 Outcome = Receipt | Backfilled | LateFetchError
 
+_NOT_KEPT = "A delete's condition and parameters are not kept."
+
 
 @dataclass(frozen=True)
 class Report:
@@ -62,9 +64,9 @@ def gather(job: Job, credentials: Credentials, outcome: Outcome) -> Report:
         started_at=datetime.fromisoformat(receipt.started_at) if receipt else attempt.started_at,
         target_uri=target.uri,
         sources=receipt.sources if receipt else given,
-        query=cleandoc(query.sql or query.job or ""),
+        query=cleandoc(query.sql or query.job or _NOT_KEPT),
         transform=query.transform,
-        parameters={name: repr(value) for name, value in query.parameters.items()},
+        parameters={name: repr(value) for name, value in query.parameters.items() if query.where is None},
         receipt=receipt,
         error=str(outcome) if isinstance(outcome, LateFetchError) else None,
         measurements=TypeAdapter(Measurements).validate_python(measured) if measured else None,

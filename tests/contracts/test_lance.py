@@ -11,6 +11,7 @@ from lance import LanceOperation
 from lance.fragment import write_fragments
 
 from lance_late_fetch.commit.atomicity import conflict_token
+from lance_late_fetch.maintenance.compaction import rewrite
 from lance_late_fetch.reading.page_index import DataFiles, PageKind, read_pages
 from lance_late_fetch.reading.row_sizes import is_compressed_by_value, is_narrow, sizes_in_page
 from lance_late_fetch.table import lance_errors
@@ -153,3 +154,22 @@ def test_page_layouts(tmp_path, values, kind, narrow, by_value):
     (page,) = read_pages(file, {0})[0]
     assert (page.kind, is_narrow(page), is_compressed_by_value(page)) == (kind, narrow, by_value)
     assert sizes_in_page(page).tolist() == pytest.approx(list(map(len, values)), abs=30)
+
+
+def test_compaction_task_can_be_made_for_any_fragment(tmp_path):
+    dataset = lance.write_dataset(
+        pa.table({"n": [1, 2, 3]}), tmp_path, max_rows_per_file=2, enable_stable_row_ids=True
+    )
+    assert rewrite(Store.at(dataset.uri), dataset, [dataset.get_fragments()[1].metadata]) == (1, 1)
+    head = lance.dataset(tmp_path)
+    assert isinstance(head.read_transaction(head.version).operation, lance.LanceOperation.Rewrite)
+    assert head.to_table(with_row_id=True) == dataset.checkout_version(1).to_table(with_row_id=True)
+
+
+def test_tracked_files_has_those_of_indexes_and_of_old_versions(tmp_path):
+    lance.write_dataset(pa.table({"n": [1]}), tmp_path).create_scalar_index("n", "BTREE")
+    dataset = lance.write_dataset(pa.table({"n": [2]}), tmp_path, mode="overwrite")
+    tracked, every = (
+        set(files.read_all()["path"].to_pylist()) for files in (dataset.tracked_files(), dataset.all_files())
+    )
+    assert {path.partition("/")[0] for path in every - tracked} <= {"_versions"}

@@ -13,11 +13,12 @@ from lance_late_fetch.modes.own_target import open_target
 from lance_late_fetch.modes.staging import record_reads
 from lance_late_fetch.reading.addresses import within
 from lance_late_fetch.reading.assemble import ROW, Assembler, Output
+from lance_late_fetch.reading.keys import NEW, OLD, ROW_ID
 from lance_late_fetch.reading.source import Table
 from lance_late_fetch.reading.statistics import Statistics
 from lance_late_fetch.runner.backfill import run_partitions
 from lance_late_fetch.spec.backfill import Backfill
-from lance_late_fetch.spec.modes import partition_columns
+from lance_late_fetch.spec.modes import Revert, partition_columns
 from lance_late_fetch.spec.reads import Selection
 from lance_late_fetch.table.rounds import until_current
 from lance_late_fetch.table.store import Store
@@ -32,6 +33,22 @@ def all_rows(sources):
     addresses = np.asarray(rows["_rowaddr"]).astype(np.int64)
     rows = rows.drop_columns("_rowaddr").append_column(ROW, [addresses])
     return rows if table.added is None else rows.filter(within(table.added, addresses))
+
+
+def chosen_rows(where):
+    """Plays a delete's condition, which must be one in Lance's SQL too."""
+    return lambda sources: sources["target"].open().to_table([], where, with_row_address=True)
+
+
+def keys_of(*scans):
+    batches = [batch for scan in scans for number in scan.fragment_ids for batch in scan.read(number)]
+    return pa.Table.from_batches(batches, scans[0].schema)
+
+
+def matches(new, old, how):
+    these = keys_of(new).drop_columns(ROW_ID).rename_columns({"_rowaddr": NEW})
+    those = keys_of(*old).rename_columns({"_rowaddr": OLD})
+    return these.join(those, these.column_names[:-1], join_type=how).select([NEW, OLD, ROW_ID]).sort_by(OLD)
 
 
 class Filtered:
@@ -58,6 +75,8 @@ class Filtered:
 class LocalStaging:
     """Implements modes.staging.Staging, with two tasks."""
 
+    may_splice = True
+
     def __init__(self, job, credentials, query=all_rows, reads=(), check=None):
         self.job, self.target = job, Store(job.target.table, credentials.target)
         self.sources = {
@@ -71,8 +90,12 @@ class LocalStaging:
             Statistics(self.target, partition_columns(job.target.mode)),
         )
         if job.query.target_as:
-            first = next(iter(self.sources.values())).open().schema
+            first = next((table.open().schema for table in self.sources.values()), None)
             self.sources[job.query.target_as] = open_target(job.target, self.target, self.cleanup, first)
+        if job.query.where:
+            query, reads = chosen_rows(job.query.where), [Selection()]
+        elif query is all_rows and isinstance(job.target.mode, Revert):
+            query = Filtered(old=" AND ".join(f"{k} = {v!r}" for k, v in job.target.mode.partition.items()))
         if isinstance(query, Filtered):
             query, reads = query.for_job(job)
         self._rows, self._reads, self.check, self._staged = query(self.sources), reads, check, []
@@ -91,6 +114,23 @@ class LocalStaging:
             for part in (self._rows[:2], self._rows[2:])
         ]
         return self._staged
+
+    def failures(self, staged, checks):
+        keys = staged.open().to_table(list(checks.unique))
+        return ["a key is null or repeats"] * (
+            len(keys.drop_null().group_by(keys.column_names).aggregate([])) < len(keys)
+        )
+
+    def by_fragment(self, task):
+        return [task(self._rows.to_batches(3))]
+
+    def match(self, new, old, task):
+        return [task(matches(new, old, "inner").select([OLD]).to_batches(3))]
+
+    def merge(self, new, old, task):
+        pairs = matches(new, [old], "left outer")
+        rows = pairs.take(np.sort(np.unique(pairs[NEW], return_index=True)[1]))
+        return [task(rows.take(np.arange(half, len(rows), 2)).to_batches(3)) for half in (0, 1)]
 
     def distinct(self, columns, limit):
         return self._rows.group_by(columns.names).aggregate([]).cast(columns)[:limit]

@@ -7,29 +7,42 @@ from dataclasses import replace
 from typing import get_args
 
 import lance
+import pyarrow as pa
 import pytest
 
 from lance_late_fetch import runner
 from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import LateFetchError
 from lance_late_fetch.spec.attempt import Attempt
-from lance_late_fetch.spec.job import Job, Target
+from lance_late_fetch.spec.job import Job, Target, revert_job
 from lance_late_fetch.spec.modes import (
     AddColumns,
     AddIncrement,
+    Delete,
     Mode,
     Overwrite,
     ReplaceDynamic,
     ReplacePartition,
+    Revert,
+    Upsert,
 )
-from lance_late_fetch.spec.query import Query
+from lance_late_fetch.spec.query import Query, rows_to_delete
 from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.table.pins import pin_version
 from lance_late_fetch.writing import fragments
 from tests.support.runs import ROWS, data, head
 from tests.support.without_spark import LocalLauncher, StagedRun
 
-MODES = [ReplacePartition({"ds": "a"}), ReplaceDynamic(["ds"]), Overwrite(), AddIncrement(), AddColumns()]
+MODES = [
+    ReplacePartition({"ds": "a"}),
+    ReplaceDynamic(["ds"]),
+    Overwrite(),
+    AddIncrement(),
+    AddColumns(),
+    Upsert(["n"]),
+    Delete(),
+    Revert({"ds": "a"}),
+]
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload([__name__])
 
@@ -74,9 +87,54 @@ class Runs:
         )
 
 
+class Deletes(Runs):
+    """Each removes the ROWS rows that have its name."""
+
+    def __init__(self, mode, store):
+        self.mode, self.store, self.credentials = mode, store, Credentials({}, store.options)
+        rows = pa.concat_tables(data(name) for name in ("one", "two", "neither"))
+        lance.write_dataset(rows, store.uri, storage_options=store.storage_options)
+
+    def job(self, name, **attempt):
+        query = rows_to_delete(f"writer = '{name}'", {}, {})
+        return Job(query, Target(self.store.table, self.mode), Attempt(run={"run_id": name}, **attempt))
+
+    @property
+    def marks(self):
+        return [
+            name
+            for name in ("one", "two")
+            for _ in range(ROWS - head(self.store).count_rows(f"writer = '{name}'"))
+        ]
+
+
+class Reverts(Runs):
+    """Each goes back to the version whose rows have its name."""
+
+    VERSIONS = ("one", "two", "")
+
+    def __init__(self, mode, store):
+        self.mode, self.store, self.credentials = (
+            mode,
+            store,
+            Credentials({"old": store.options}, store.options),
+        )
+        for name in self.VERSIONS:
+            lance.write_dataset(
+                data("first", ds="a", mark=name),
+                store.uri,
+                mode="overwrite",
+                storage_options=store.storage_options,
+            )
+
+    def job(self, name, **attempt):
+        job = revert_job(self.store.table, self.mode.partition, self.VERSIONS.index(name) + 1, force=False)
+        return replace(job, attempt=Attempt(run={"run_id": name}, **attempt))
+
+
 @pytest.fixture
 def runs(mode, store):
-    return Runs(mode, store)
+    return {Delete: Deletes, Revert: Reverts}.get(type(mode), Runs)(mode, store)
 
 
 def test_the_suite_has_every_mode(mode):
@@ -98,6 +156,8 @@ STEPS = {
 
 def die(runs, step):
     owner, name, is_the_moment = STEPS[step]
+    if step == "while staging" and isinstance(runs.mode, Delete):
+        owner, name = lance.LanceFragment, "delete_rows"
     real = getattr(owner, name)
 
     def and_die(*args, **kwargs):
@@ -138,7 +198,7 @@ def test_zombie_never_wins(runs, before_commit, when):
     zombie = runs.staged(runs.prepared("one"))
     runs.run("two") if when == "slow to commit" else before_commit(lambda: runs.run("two"), runs.store.uri)
     with pytest.raises(
-        LateFetchError, match="Superseded|rows that are still missing|A later run has published"
+        LateFetchError, match="Superseded|rows that are still missing|A later run has published|have changed"
     ):
         zombie.commit()
     assert runs.marks == ["two"] * ROWS
@@ -147,7 +207,8 @@ def test_zombie_never_wins(runs, before_commit, when):
 def test_commit_that_a_restore_has_undone_is_made_again(runs):
     version = runs.run("one", run_key="run").target_version
     head(runs.store, version - 1).restore()
-    runs.pin = pin_version(runs.store) if isinstance(runs.mode, AddColumns) else runs.pin
+    if isinstance(runs.mode, AddColumns):
+        runs.pin = pin_version(runs.store)
     runs.run("two", run_key="run", try_number=2)
     assert runs.marks == ["two"] * ROWS
 

@@ -11,8 +11,8 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_lance.operators import LanceMaintenanceOperator
-from lance_late_fetch import maintenance
 from lance_late_fetch.commit.receipt_log import ReceiptLog
+from lance_late_fetch.maintenance import cleanup
 from lance_late_fetch.table import holds
 from lance_late_fetch.table.store import Store
 from tests.support.engine import crawl, read
@@ -36,7 +36,7 @@ def days_later(monkeypatch):
             def now(cls, tz=None):
                 return datetime.now(tz) + timedelta(days=days)
 
-        for module in (maintenance, holds):
+        for module in (cleanup, holds):
             monkeypatch.setattr(module, "datetime", Later)
 
     return set_ahead

@@ -29,7 +29,7 @@ IN_THE_ENGINE = {
     "writing": f"{DATA} user_code arrow table reading",
     "commit": f"{DATA} table changes",
     "modes": f"{DATA} arrow table reading changes writing commit",
-    "maintenance": f"{DATA} table reading commit",
+    "maintenance": f"{DATA} arrow table reading commit freshness",
     "freshness": f"{DATA} table reading changes commit",
     "runner": f"{PLAIN} lance table reading commit modes freshness",
     "catalyst": f"{PLAIN} pyarrow pyspark py4j arrow reading",
@@ -51,7 +51,7 @@ IN_THE_PROVIDER = {
     "report": f"{PLAIN} table airflow fastapi jinja2 pydantic sqlalchemy .attempts",
     "operators": f"{PLAIN} driver_protocol table changes maintenance runner airflow .assets .attempts .hooks .launchers .lineage .report .templated",
     "sensors": f"{PLAIN} airflow .operators .templated .triggers",
-    "cli": f"{PLAIN} table reading commit freshness runner click lance pyarrow .launchers .report",
+    "cli": f"{PLAIN} table reading commit freshness maintenance runner click lance pyarrow .launchers .report",
 }
 
 

@@ -23,20 +23,27 @@ _CLOCKS = {"CurrentTimestamp", "Now", "CurrentDate", "LocalTimestamp", "CurrentT
 def require_query(spark: SparkSession, sql: str) -> None:
     """Refuses any statement but a query. `spark.sql` would run a DROP or an INSERT at once."""
     parser = spark._jsparkSession.sessionState().sqlParser()
-
-    def parses(method: Node, text: str) -> bool:
-        try:
-            method(text)
-        except ParseException as error:
-            # The grammar took it. Such a marker is bound before `spark.sql` builds the plan.
-            return "UNEXPECTED_USE_OF_PARAMETER_MARKER" in str(error)
-        return True
-
-    if not any(parses(parser.parseQuery, text) for text in (_TRAILING_SEMICOLON.sub("", sql), sql)):
+    if not any(_parses(parser.parseQuery, text) for text in (_TRAILING_SEMICOLON.sub("", sql), sql)):
         parser.parsePlan(sql)  # a syntax error is best told by Spark
         raise JobError(
             "The SQL is not a query. Give one SELECT: the job itself writes its result to the target."
         )
+
+
+def require_expression(spark: SparkSession, text: str) -> None:
+    """Refuses text that would not stay within the brackets that are put around it."""
+    parser = spark._jsparkSession.sessionState().sqlParser()
+    if not _parses(parser.parseExpression, text):
+        parser.parseExpression(text)
+
+
+def _parses(method: Node, text: str) -> bool:
+    try:
+        method(text)
+    except ParseException as error:
+        # The grammar took it. Such a marker is bound before `spark.sql` builds the plan.
+        return "UNEXPECTED_USE_OF_PARAMETER_MARKER" in str(error)
+    return True
 
 
 def prepared(frame: DataFrame) -> Node:

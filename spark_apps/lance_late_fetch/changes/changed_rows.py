@@ -10,14 +10,16 @@ from lance.fragment import FragmentMetadata
 
 from lance_late_fetch.reading.addresses import ADDRESS, OFFSET_MASK, Addresses, addresses_of, live_offsets
 from lance_late_fetch.reading.conditions import conditions_in
-from lance_late_fetch.reading.partition import Partition, RowsByValue
-from lance_late_fetch.reading.statistics import TableStatistics
+from lance_late_fetch.reading.partition import Partition, RowsByValue, partition_in
+from lance_late_fetch.reading.statistics import Statistics, TableStatistics
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.reads import Selection
+from lance_late_fetch.spec.values import PartitionText
 from lance_late_fetch.table import lance_errors
 from lance_late_fetch.table.effects import Commit, Effect
 from lance_late_fetch.table.fragments import fragment_at, state_of
 from lance_late_fetch.table.history import History, Mark
+from lance_late_fetch.table.store import Store
 
 #: The files that hold a fragment's selected values, and a hash of its selected rows' offsets.
 _Contents = tuple[str, bytes]
@@ -187,6 +189,33 @@ def _added_offsets(compaction: Commit, last_fragment: int) -> dict[str, np.ndarr
             return None  # the rows are not in their old order
         found |= {f.files[0].path: part for f, part in zip(made, np.split(is_new, ends[:-1]), strict=False)}
     return found
+
+
+def count_in(
+    store: Store,
+    dataset: lance.LanceDataset,
+    partition: Partition,
+    fragments: Sequence[FragmentMetadata] | None = None,
+) -> int:
+    """Returns how many rows of a partition a version has, in some of its fragments or in all."""
+    ids = dataset.fragment_ids() if fragments is None else [fragment.id for fragment in fragments]
+    return sum(map(len, store.each(partition.offsets_in, [fragment_at(dataset, number) for number in ids])))
+
+
+def changed_by(history: History, version: int | None, partitions: Iterable[PartitionText]) -> bool:
+    """Whether the commit of a version has added rows to any of the partitions, or removed some. In doubt, it has."""
+    if version is None or not history.is_readable(version):
+        return True
+    then, statistics = (
+        History(history.store, history.checkout(version), history),
+        Statistics().of(history.store),
+    )
+    for values in partitions:
+        partition = partition_in(then.head.schema, values)
+        rows = SelectedRows(Selection(tuple(partition.columns)), statistics, partition) if partition else None
+        if rows is None or rows.changed(then, Mark(version - 1, None)) is not False:
+            return True
+    return False
 
 
 def any_row_changed(history: History, since: int) -> bool:

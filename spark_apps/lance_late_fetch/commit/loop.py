@@ -150,8 +150,9 @@ class _Loop:
         history = self._log.history
         guarded = {number for each in self._change.requirements for number in each.check(self._log) or ()}
         operation = self._change.build(history.head if history else None)
-        if operation is None:
+        if operation is None or self._entry != self._entry_at(self._entry.read_version):
             self._store_anew(self._entry.read_version)
+        if operation is None:
             return None, 0
         properties, gives_way = {ATTEMPT_PROPERTY: self._attempt_id}, False
         if isinstance(operation, LanceOperation.Update) and history:
@@ -175,11 +176,14 @@ class _Loop:
         transaction = lance.Transaction(self._log.version, operation, transaction_properties=properties)
         return transaction, _RETRIES_BESIDE_APPENDS if gives_way else 0
 
-    def _store_anew(self, read_version: int) -> None:
+    def _entry_at(self, read_version: int) -> Entry:
         change = self._change
-        self._entry = Entry(
+        return Entry(
             change.receipt, change.scope, read_version, next(iter(change.owned_files), None), change.reads
         )
+
+    def _store_anew(self, read_version: int) -> None:
+        self._entry = self._entry_at(read_version)
         self._log.store_entry(self._entry)
 
     def _send(self, transaction: lance.Transaction, retries: int) -> None:

@@ -1,21 +1,26 @@
 """What must hold of the target for a change to be committed. The loop checks each one in every round."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
-from lance_late_fetch.changes.changed_rows import SelectedRows
+from lance_late_fetch.changes.changed_rows import SelectedRows, changed_by
 from lance_late_fetch.commit.order import is_later
 from lance_late_fetch.commit.receipt_log import Outcome, ReceiptLog
 from lance_late_fetch.errors import LateFetchError, Superseded
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.scope import Scope, covers, may_overlap, overlaps
+from lance_late_fetch.spec.receipt_formats import Entry
+from lance_late_fetch.spec.scope import RowsScope, Scope, covers, may_overlap, overlaps
 from lance_late_fetch.spec.table import folder_of
 from lance_late_fetch.table.history import Mark
 from lance_late_fetch.table.pins import is_same_table
 from lance_late_fetch.table.store import Store
+
+#: Tells whether a run whose scope may overlap this run's has really written any of its rows.
+Competes = Callable[[ReceiptLog, Entry], bool]
 
 
 class Requirement(Protocol):
@@ -29,6 +34,7 @@ class NoLaterRun:
 
     mine: Receipt
     scope: Scope
+    competes: Competes
 
     def check(self, log: ReceiptLog) -> None:
         rivals = log.entries(
@@ -42,7 +48,7 @@ class NoLaterRun:
                 or not overlaps(entry.scope, self.scope)
             ):
                 continue
-            if (outcome := log.settle(entry).outcome).may_stand:
+            if (outcome := log.settle(entry).outcome).may_stand and self.competes(log, entry):
                 raise Superseded(
                     f"Superseded: {other.author}, which started later ({other.started_at}), "
                     f"{'has' if outcome is Outcome.COMMITTED else 'may have'} published {other.subject} of "
@@ -58,6 +64,7 @@ class NoNewerInput:
     scope: Scope
     #: The sources whose version the user did not choose.
     sources: Sequence[tuple[Pin, Store]]
+    competes: Competes
 
     def check(self, log: ReceiptLog) -> None:
         behind = [(pin, store) for pin, store in self.sources if store.head().version > pin.version]
@@ -70,7 +77,7 @@ class NoNewerInput:
             if not newer:
                 if covers(entry.scope, self.scope) and log.settle(entry).outcome is Outcome.COMMITTED:
                     return  # it has replaced the rows of all runs before it
-            elif log.settle(entry).outcome.may_stand:
+            elif log.settle(entry).outcome.may_stand and self.competes(log, entry):
                 pin, later = newer[0]
                 raise Superseded(
                     f"Superseded: {entry.receipt.author} has published {entry.receipt.subject} of {log.store.uri} "
@@ -99,15 +106,25 @@ class RowsUnchanged:
         return set[int]().union(*(rows.fragment_ids(history) for rows in self._rows))
 
 
-def in_order(job: Job, scope: Scope, sources: Mapping[str, Store]) -> list[Requirement]:
+def in_order(
+    job: Job, scope: Scope, sources: Mapping[str, Store], competes: Competes | None = None
+) -> list[Requirement]:
     """Returns the requirements that keep a run from replacing newer rows with older ones."""
     by_version = sorted(job.query.pins.items(), key=lambda named: named[1].version)
     newest = {folder_of(pin.uri): (pin, sources[name]) for name, pin in by_version}
     unchosen = [(pin, store) for pin, store in newest.values() if not pin.chosen]
+    competes = competes or partial(_has_written_in, scope)
     return [
-        NoLaterRun(job.draft_receipt(), scope),
-        NoNewerInput(scope, [] if job.attempt.is_cleared else unchosen),
+        NoLaterRun(job.draft_receipt(), scope, competes),
+        NoNewerInput(scope, [] if job.attempt.is_cleared else unchosen, competes),
     ]
+
+
+def _has_written_in(scope: Scope, log: ReceiptLog, other: Entry) -> bool:
+    """The scope of an upsert or a delete does not tell its rows, so its commit is looked at."""
+    if not isinstance(other.scope, RowsScope) or log.history is None:
+        return True
+    return changed_by(log.history, log.settle(other).receipt.target_version, map(dict, _partitions_of(scope)))
 
 
 def _partitions_of(scope: Scope) -> Sequence[Mapping[str, str | None]]:

@@ -5,16 +5,19 @@ from typing import Any, Protocol
 
 from lance_late_fetch.commit.loop import Change
 from lance_late_fetch.commit.receipt_log import ReceiptLog
-from lance_late_fetch.modes import add_columns, dynamic, increment, overwrite, replace
+from lance_late_fetch.modes import add_columns, delete, dynamic, increment, overwrite, replace, revert, upsert
 from lance_late_fetch.modes.staging import Staging
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.modes import (
     AddColumns,
     AddIncrement,
+    Delete,
     Mode,
     Overwrite,
     ReplaceDynamic,
     ReplacePartition,
+    Revert,
+    Upsert,
 )
 from lance_late_fetch.table.store import Store
 
@@ -33,6 +36,9 @@ _MODULES: dict[type[Mode], ModeModule] = {
     Overwrite: overwrite,
     AddIncrement: increment,
     AddColumns: add_columns,
+    Upsert: upsert,
+    Delete: delete,
+    Revert: revert,
 }
 
 

@@ -1,8 +1,9 @@
 """Adds the result for the source rows that the target's series has not published yet."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import lance
 
@@ -11,6 +12,7 @@ from lance_late_fetch.commit.atomicity import require_atomic_commits
 from lance_late_fetch.commit.loop import commit
 from lance_late_fetch.commit.order import take_place
 from lance_late_fetch.commit.receipt_log import ReceiptLog
+from lance_late_fetch.commit.requirements import Requirement
 from lance_late_fetch.errors import JobError, TransientError
 from lance_late_fetch.modes.next_increment import next_increment
 from lance_late_fetch.modes.rows import RowChange, match_rows, own_reads, remover_for, write_rows
@@ -19,16 +21,28 @@ from lance_late_fetch.modes.staging import Staging
 from lance_late_fetch.reading.addresses import live_rows
 from lance_late_fetch.spec.increment import COLUMN
 from lance_late_fetch.spec.job import Job
-from lance_late_fetch.spec.modes import AddIncrement
+from lance_late_fetch.spec.modes import AddIncrement, Upsert
 from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.scope import IncrementScope
+from lance_late_fetch.spec.scope import IncrementScope, Scope
 from lance_late_fetch.table.pins import open_pinned
 from lance_late_fetch.table.store import Store
 
 logger = logging.getLogger(__name__)
 
+M = TypeVar("M", AddIncrement, Upsert)
+
 
 def prepare(mode: AddIncrement, job: Job, sources: Mapping[str, Store], log: ReceiptLog) -> Job | None:
+    return narrowed(mode, job, sources, log, _particulars)
+
+
+def narrowed(
+    mode: M,
+    job: Job,
+    sources: Mapping[str, Store],
+    log: ReceiptLog,
+    particulars: Callable[[M, Receipt], tuple[Receipt, Scope, Sequence[Requirement]]],
+) -> Job | None:
     """Narrows the job to the rows that the target lacks. Returns None if there are none."""
     ((name, pin),) = job.query.pins_with_since.items()
     source, target = sources[name], log.store
@@ -55,10 +69,10 @@ def prepare(mode: AddIncrement, job: Job, sources: Mapping[str, Store], log: Rec
     mode = replace(mode, increment=plan.increment, is_vouched_for=plan.is_vouched_for)
     # A new place for each try, because increments are ordered by their commits.
     attempt = take_place(target, job.attempt, anew=True)
-    narrowed = replace(job, query=query, target=replace(job.target, mode=mode), attempt=attempt)
+    job = replace(job, query=query, target=replace(job.target, mode=mode), attempt=attempt)
     if not has_rows:
         require_atomic_commits(target)
-        commit(target, _NoRows(*_particulars(mode, narrowed.draft_receipt())))
+        commit(target, _NoRows(*particulars(mode, job.draft_receipt())))
         return None
     logger.info(
         "Increment %s: the rows added after version %s, up to %s.",
@@ -66,7 +80,7 @@ def prepare(mode: AddIncrement, job: Job, sources: Mapping[str, Store], log: Rec
         plan.pin.since,
         pin.version,
     )
-    return narrowed
+    return job
 
 
 def stage(mode: AddIncrement, staging: Staging) -> RowChange:
@@ -79,14 +93,17 @@ def stage(mode: AddIncrement, staging: Staging) -> RowChange:
     return RowChange(destination, staged, receipt, scope, [*requirements, *reads], remover, mode.allow_empty)
 
 
+def series_particulars(mode: AddIncrement | Upsert, draft: Receipt) -> tuple[Receipt, SeriesAt]:
+    """Returns the receipt with its place in the series, and the requirement that the series is still there."""
+    assert mode.increment is not None
+    receipt = replace(draft, series=mode.series, increment=mode.increment.to_json())
+    return receipt, SeriesAt(mode.series, mode.increment.follows, mode.is_vouched_for)
+
+
 def _particulars(mode: AddIncrement, draft: Receipt) -> tuple[Receipt, IncrementScope, list[SeriesAt]]:
-    increment = mode.increment
-    assert increment is not None
-    receipt = replace(
-        draft, partition={COLUMN: increment.key}, series=mode.series, increment=increment.to_json()
-    )
-    requirement = SeriesAt(mode.series, increment.follows, mode.is_vouched_for)
-    return receipt, IncrementScope(mode.series, increment.key), [requirement]
+    assert mode.increment is not None
+    receipt, requirement = series_particulars(mode, replace(draft, partition={COLUMN: mode.increment.key}))
+    return receipt, IncrementScope(mode.series, mode.increment.key), [requirement]
 
 
 @dataclass(frozen=True)
@@ -94,8 +111,8 @@ class _NoRows:
     """Moves the series past versions that added no row, which a cleanup may have removed by the next run."""
 
     receipt: Receipt
-    scope: IncrementScope
-    requirements: list[SeriesAt]
+    scope: Scope
+    requirements: Sequence[Requirement]
     owned_files: tuple[str, ...] = ()
     reads: None = None
     stable_row_ids: bool = False

@@ -30,7 +30,7 @@ from lance_late_fetch.table.pins import is_one_table
 from lance_late_fetch.writing.destination import Destination, match_columns
 from lance_late_fetch.writing.fragments import empty_fragment, write_files
 from lance_late_fetch.writing.new_columns import add_columns, unmarking_on_success
-from lance_late_fetch.writing.removal import Removal, Remover, plan_share
+from lance_late_fetch.writing.removal import Removal, Remover, Removes, plan_share
 from lance_late_fetch.writing.scratch import scratch_table, staged_table
 from lance_late_fetch.writing.transform import with_known_types
 from lance_late_fetch.writing.write_task import Staged, require_rows
@@ -44,10 +44,29 @@ def match_rows(
     staging: Staging, mode: WritesRows, partition: Mapping[str, PartitionValue], own_column: str | None = None
 ) -> tuple[Destination, Callable[[Rows], Rows] | None]:
     """Returns where the result goes, for a partition of the target, and the transform to run on its way there."""
-    schema, transform, target = staging.schema, None, staging.target
+    schema, transform = result_of(staging, mode)
+    destination = match_columns(
+        schema,
+        staging.target,
+        partition,
+        merge_schema=mode.merge_schema,
+        own_column=own_column,
+        new_table=mode.new_table,
+    )
+    return destination, transform
+
+
+def stored_schema(head: lance.LanceDataset | None, mode: WritesRows) -> pa.Schema | None:
+    """Returns the columns that the target has, or that `new_table` gives it."""
+    declared = mode.new_table and mode.new_table.schema
+    return head.schema if head is not None else parse_schema(declared) if declared else None
+
+
+def result_of(staging: Staging, mode: WritesRows) -> tuple[pa.Schema, Callable[[Rows], Rows] | None]:
+    """Returns the result's columns after the job's transform, and the function that runs that transform."""
+    schema, transform = staging.schema, None
     if staging.transform:
-        head, declared = target.open(), mode.new_table and mode.new_table.schema
-        stored = head.schema if head is not None else parse_schema(declared) if declared else None
+        stored = stored_schema(staging.target.open(), mode)
         fields = with_known_types(staging.shape(), stored, staging.transform.name)
         made, read = (
             {field.name: field for field in fields},
@@ -63,15 +82,7 @@ def match_rows(
             transform = partial(staging.transform.apply_beside, fields=fields, passing=passing)
         else:
             schema, transform = pa.schema(fields), partial(staging.transform.apply, fields=fields)
-    destination = match_columns(
-        schema,
-        target,
-        partition,
-        merge_schema=mode.merge_schema,
-        own_column=own_column,
-        new_table=mode.new_table,
-    )
-    return destination, transform
+    return schema, transform
 
 
 def write_rows(
@@ -149,7 +160,7 @@ class RowChange:
     receipt: Receipt
     scope: Scope
     requirements: Sequence[Requirement]
-    remover: Remover | None
+    remover: Removes | None
     allow_empty: bool
     reads: Reads | None = None
 

@@ -67,11 +67,12 @@ class Series:
 
     def _outcome_if_standing(self, entry: Entry) -> Outcome | None:
         settled, history = self._log.settle(entry), self._log.history
-        version, increment = settled.receipt.target_version, entry.receipt.increment
+        version = settled.receipt.target_version
         if history is None or not settled.outcome.may_stand:
             return None
-        if version is None:  # it died at its commit, so only its rows can tell
-            return None if increment and increment["key"] not in self._keys else settled.outcome
+        if version is None:  # it died at its commit, so only its rows can tell, if they carry its key
+            key = entry.receipt.partition.get(COLUMN)
+            return None if key and key not in self._keys else settled.outcome
         is_overwritten = any(step.effect is Effect.OVERWRITTEN for step in history.steps(version))
         return None if is_overwritten else settled.outcome
 

@@ -1,16 +1,17 @@
 """What a mode may ask of the engine that runs its query. `spark/staging.py` implements it with Spark."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Protocol, TypeVar
 
 import pyarrow as pa
 
 from lance_late_fetch.reading.assemble import Rows
-from lance_late_fetch.reading.conditions import is_on_dates
+from lance_late_fetch.reading.conditions import on_dates_only
+from lance_late_fetch.reading.keys import KeyScan
 from lance_late_fetch.reading.source import Table
 from lance_late_fetch.reading.statistics import Statistics
+from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.reads import Reads, Selection
 from lance_late_fetch.spec.receipt import Receipt
@@ -22,6 +23,7 @@ from lance_late_fetch.writing.write_task import Staged
 
 T = TypeVar("T")
 R = TypeVar("R")
+Batches = Iterable[pa.RecordBatch]
 
 
 class Staging(Protocol):
@@ -37,6 +39,8 @@ class Staging(Protocol):
     statistics: Statistics
     #: It is closed after the commit, or after a failure.
     cleanup: ExitStack
+    #: False if the user has turned splicing off.
+    may_splice: bool
 
     def shape(self) -> Shape:
         """Tries the transform on a sample, and returns what it makes."""
@@ -48,6 +52,18 @@ class Staging(Protocol):
 
     def check(self, staged: Table) -> None:
         """Runs the job's checks on the staged rows, and raises if one fails."""
+
+    def failures(self, staged: Table, checks: Checks) -> list[str]:
+        """Runs other checks than the job's on the staged rows, and describes each that fails."""
+
+    def by_fragment(self, task: Callable[[Batches], R]) -> list[R]:
+        """Runs a query whose one column is addresses. Each task gets all those of some fragments, in order."""
+
+    def match(self, new: KeyScan, old: Sequence[KeyScan], task: Callable[[Batches], R]) -> list[R]:
+        """The same for the addresses of the `old` rows whose keys are among the `new`."""
+
+    def merge(self, new: KeyScan, old: KeyScan, task: Callable[[Batches], Staged]) -> list[Staged]:
+        """Gives tasks each new row once, as NEW, with OLD and ROW_ID of its first match. Those with one come first."""
 
     def distinct(self, columns: pa.Schema, limit: int) -> pa.Table:
         """Returns up to `limit` distinct rows of some of the query's columns. It fetches no other column."""
@@ -77,10 +93,7 @@ def record_reads(
     """Returns the record for `Staging.reads`. `doubts` are the fields of Reads that only the query's plan tells."""
     query = job.query
     if query.has_secrets:  # a wider selection is still right
-        selections = {
-            name: [replace(each, filters=tuple(filter(is_on_dates, each.filters))) for each in scans]
-            for name, scans in selections.items()
-        }
+        selections = on_dates_only(selections)
     schemas = {
         name: None
         if name == query.target_as or table.store.is_same_as(target)

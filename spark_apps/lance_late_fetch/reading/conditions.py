@@ -2,8 +2,8 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any
@@ -13,6 +13,7 @@ from pyarrow import types
 
 from lance_late_fetch.arrow.cast import conform
 from lance_late_fetch.arrow.types import is_text, plain_type
+from lance_late_fetch.spec.reads import Selection
 
 #: The smallest value, the largest, and whether there is a null. The values are None if all are null.
 Range = tuple[Any, Any, bool]
@@ -62,9 +63,20 @@ def conditions_in(filters: Iterable[str]) -> list[Condition]:
     return list(filter(None, map(_parsed, filters)))
 
 
-def is_on_dates(text: str) -> bool:
-    """Whether a filter compares a column with dates or times, and nothing else."""
-    return any(condition.is_like_a_partition for condition in conditions_in([text]))
+def is_like_a_date(text: str) -> bool:
+    return bool(_LIKE_A_DATE.fullmatch(text))
+
+
+def on_dates_only(selections: Mapping[str, list[Selection]]) -> dict[str, list[Selection]]:
+    """Widens selections to their filters that compare a column with dates or times. Those hold no other value."""
+
+    def is_on_dates(text: str) -> bool:
+        return any(condition.is_like_a_partition for condition in conditions_in([text]))
+
+    return {
+        name: [replace(each, filters=tuple(filter(is_on_dates, each.filters))) for each in scans]
+        for name, scans in selections.items()
+    }
 
 
 def is_comparable(kind: pa.DataType) -> bool:

@@ -24,11 +24,12 @@ J = TypeVar("J", bound=Job)
 def with_size(job: J, credentials: Credentials, log: ReceiptLog) -> J:
     """Sets `Job.size`. It opens each pin for that, and so raises if a version has vanished."""
     query, sizes = job.query, []
+    sql = query.sql or query.where
     if query.target_as and log.history:
-        sizes.append(_size(log.history.head, log.store, None, query.sql))
+        sizes.append(_size(log.history.head, log.store, None, sql))
     for name, pin in query.pins.items():
         store = Store(pin.table, credentials.sources.get(name, {}))
-        sizes.append(_size(open_pinned(pin, store), store, query.added_rows.get(name), query.sql))
+        sizes.append(_size(open_pinned(pin, store), store, query.added_rows.get(name), sql))
     if len(query.pins) < len(query.sources):
         return job
     return replace(job, size=(sum(rows for rows, _ in sizes), sum(size for _, size in sizes)))

@@ -22,6 +22,7 @@ from lance_late_fetch.driver_protocol import emit
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError, brief
 from lance_late_fetch.spark.session import start_session
 from lance_late_fetch.spark.warm_up import warm_up
+from lance_late_fetch.spark.withheld import SILENT
 from lance_late_fetch.spec.backfill import job_from_json
 from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.query import Query
@@ -43,6 +44,8 @@ def main() -> int:
     )
     _log_as_events(credentials.secrets)
     jobs = [job_from_json(data) for data in request.get("jobs", ())]
+    if any(job.query.where is not None for job in jobs):
+        conf.setAll(list(SILENT.items()))
     try:
         with ThreadPoolExecutor(1) as pool:  # Lance and Arrow load while the JVM starts Spark
             loading = pool.submit(_load_engine)
@@ -115,4 +118,5 @@ def _log_as_events(secrets: list[str]) -> None:
     logger.addHandler(Handler())
     logger.propagate = False
     # PySpark would print each error in the query once more, as JSON with a stack trace.
-    logging.getLogger("SQLQueryContextLogger").disabled = True
+    for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
+        logging.getLogger(name).disabled = True

@@ -61,6 +61,12 @@ def run_checks(
     return result.reads
 
 
+def failures_in(spark: SparkSession, checks: Checks, staged: Table) -> list[str]:
+    """Returns what fails of the checks on single rows and on keys."""
+    spark.sparkContext.setJobDescription("Check the key")
+    return list(_Result(spark, staged, checks, {}).failures())
+
+
 def _bounds(checks: Checks, rows: int, fanout: Fanout | None) -> Iterator[str]:
     if checks.min_rows is not None and rows < int(checks.min_rows):
         yield f"min_rows: the result has {rows:,} rows, fewer than {int(checks.min_rows):,}."

@@ -1,5 +1,6 @@
 """Opens a job's sources, and builds the DataFrame of its SQL or its function over them."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,15 +15,18 @@ from lance_late_fetch import user_code
 from lance_late_fetch.catalyst import leaves, metrics, statement
 from lance_late_fetch.changes.added_rows import added_rows
 from lance_late_fetch.errors import JobError
+from lance_late_fetch.reading.addresses import ADDRESS
 from lance_late_fetch.reading.listings import Listing
 from lance_late_fetch.reading.source import Source, Table
 from lance_late_fetch.reading.statistics import Statistics
 from lance_late_fetch.spark.parquet import read_parquet, size_batches
 from lance_late_fetch.spark.scans import runnable_stand_in
 from lance_late_fetch.spec.pin import Pin
-from lance_late_fetch.spec.query import Bounds, Parquet, Query, quoted
+from lance_late_fetch.spec.query import DELETED_FROM, Bounds, Parquet, Query, quoted
 from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.table.store import Store
+
+_WINDOW = re.compile(r"\bOVER\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,12 @@ def open_inputs(
 
     def add(name: str, table: Table) -> None:
         source = Source(name, table, statistics).variant(name, query.require_late)
-        rdd_id, frames[name] = (runnable_stand_in if query.job else leaves.stand_in)(spark, source)
+        with_address = query.where is not None and name == query.target_as
+        rdd_id, frames[name] = (
+            runnable_stand_in(spark, source, with_address)
+            if query.job or with_address
+            else leaves.stand_in(spark, source)
+        )
         stand_ins[rdd_id] = source
 
     for name, given in query.sources.items():
@@ -92,13 +101,19 @@ def open_inputs(
     size_batches(spark, list(listings.values()))
     files = [frames[name] for name in listings]
     if query.job is None:
-        return Inputs(
-            spark.sql(query.sql or "", args=dict(query.parameters)), stand_ins, listings, files=files
-        )
+        sql = query.sql or _chosen_addresses(spark, query.where or "")
+        return Inputs(spark.sql(sql, args=dict(query.parameters)), stand_ins, listings, files=files)
     first_jobs = dict.fromkeys(stand_ins, metrics.next_job(spark))
     return Inputs(
         _call(query.job, {**frames, **query.parameters}), stand_ins, listings, first_jobs, files=files
     )
+
+
+def _chosen_addresses(spark: SparkSession, where: str) -> str:
+    statement.require_expression(spark, where)
+    if _WINDOW.search(where):  # a WHERE clause takes no window function
+        return f"SELECT {ADDRESS} FROM (SELECT {ADDRESS}, ({where}\n) AS chosen FROM {DELETED_FROM}) WHERE chosen"
+    return f"SELECT {ADDRESS} FROM {DELETED_FROM} WHERE ({where}\n)"
 
 
 def _first_schema(frames: Mapping[str, DataFrame], stand_ins: Mapping[int, Source]) -> pa.Schema | None:

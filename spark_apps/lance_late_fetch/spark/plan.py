@@ -53,6 +53,10 @@ class Plan:
     #: The rows and columns that each scan reads, with its source's name.
     reads: list[tuple[str, Selection]]
 
+    @property
+    def may_splice(self) -> bool:
+        return str(self.light.sparkSession.conf.get(SETTING, "true")).strip().lower() != "false"
+
     def label_of(self, output: Output) -> str:
         """Returns the source column of an output that is fetched, such as `crawl.html`."""
         return self.fetched_columns[output.lookups[0].address, output.lookups[0].column]
@@ -63,7 +67,7 @@ class Plan:
         """Decides which late columns are spliced, and adds that to the explanation. See `plan_splices`."""
         late = [o for o in self.outputs if o.lookups and self.label_of(o) in self.explanation.late_columns]
         labels = {output.field.name: self.label_of(output) for output in late}
-        if str(self.light.sparkSession.conf.get(SETTING, "true")).strip().lower() == "false":
+        if not self.may_splice:
             spliced, reasons = dict[str, Lookup](), dict.fromkeys(labels, f"{SETTING} is false")
         else:
             spliced, reasons = plan_splices(late, stored, file_version, unchanged)

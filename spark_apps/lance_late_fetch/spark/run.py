@@ -25,6 +25,7 @@ from lance_late_fetch.spark.inputs import Inputs, open_inputs
 from lance_late_fetch.spark.parquet import list_parquet
 from lance_late_fetch.spark.plan import explained, plan_frame
 from lance_late_fetch.spark.staging import staging
+from lance_late_fetch.spark.withheld import withholding_values
 from lance_late_fetch.spec.backfill import Backfill
 from lance_late_fetch.spec.explanation import Explanation
 from lance_late_fetch.spec.hashing import digest
@@ -102,6 +103,7 @@ def publish(
             return receipt
         own = replace(job, attempt=job.attempt.restarted())
         with (
+            withholding_values(job.query),
             diagnosed(),
             inputs(statistics) as opened,
             staging(own, opened, target, statistics, started, figures_path) as stage,

@@ -13,12 +13,14 @@ from pyspark.sql import DataFrame
 
 from lance_late_fetch.catalyst import metrics, statement
 from lance_late_fetch.errors import JobError, brief
-from lance_late_fetch.modes.staging import record_reads
+from lance_late_fetch.modes.staging import Batches, record_reads
 from lance_late_fetch.reading.assemble import ROW, Rows
+from lance_late_fetch.reading.keys import OLD, KeyScan
 from lance_late_fetch.reading.listings import describe_files
 from lance_late_fetch.reading.source import Table
 from lance_late_fetch.reading.statistics import Statistics
 from lance_late_fetch.spark import checks as checking
+from lance_late_fetch.spark import matching
 from lance_late_fetch.spark.failures import diagnosed
 from lance_late_fetch.spark.inputs import Inputs
 from lance_late_fetch.spark.measure import FETCH_AND_WRITE, measure
@@ -27,6 +29,7 @@ from lance_late_fetch.spark.progress import Progress
 from lance_late_fetch.spark.shuffle import Placed, placed
 from lance_late_fetch.spark.workers import (
     DistinctTask,
+    FunctionTask,
     SampleTask,
     WriteTask,
     answering,
@@ -35,6 +38,7 @@ from lance_late_fetch.spark.workers import (
     distinct_of,
     spread,
 )
+from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.measurements import Stage
 from lance_late_fetch.spec.reads import Reads, Selection
@@ -68,7 +72,7 @@ class SparkStaging:
         self._inputs, self._started, self._figures_path = inputs, started, figures_path
         self._spark, self._plan = inputs.frame.sparkSession, _planned(job, inputs)
         self.sources = {source.name: source.table for source in inputs.sources}
-        self.schema = self._plan.schema
+        self.schema, self.may_splice = self._plan.schema, self._plan.may_splice
         owner = f"{job.attempt.task_key}-{job.attempt.try_number}"
         self.transform = (
             Transform(job.query.transform, tuple(transform_inputs(job.query, self.schema)), owner)
@@ -152,6 +156,32 @@ class SparkStaging:
             fanout = checking.measure_fanout(self._rows.unplaced, next(iter(stand_ins.values())))
         with diagnosed():
             self._reads += checking.run_checks(self._spark, checks, staged, stand_ins, fanout)
+
+    def failures(self, staged: Table, checks: Checks) -> list[str]:
+        with diagnosed():
+            return checking.failures_in(self._spark, checks, staged)
+
+    def by_fragment(self, task: Callable[[Batches], R]) -> list[R]:
+        return self._answers(
+            matching.by_fragment(self._plan.light.toDF(OLD)), task, "Find the rows to delete"
+        )
+
+    def match(self, new: KeyScan, old: Sequence[KeyScan], task: Callable[[Batches], R]) -> list[R]:
+        return self._answers(
+            matching.by_fragment(matching.matches(self._spark, new, old)), task, "Match the keys"
+        )
+
+    def merge(self, new: KeyScan, old: KeyScan, task: Callable[[Batches], Staged]) -> list[Staged]:
+        # It gets as many tasks as have staged the rows.
+        rows = matching.matched_first(
+            matching.matches(self._spark, new, [old], "left"), len(new.fragment_ids)
+        )
+        return self._answers(rows, task, "Merge with the old rows")
+
+    def _answers(self, rows: DataFrame, task: Callable[[Batches], R], description: str) -> list[R]:
+        self._spark.sparkContext.setJobDescription(description)
+        with diagnosed():
+            return answers(rows, FunctionTask(task), self._secrets)
 
     def distinct(self, columns: pa.Schema, limit: int) -> pa.Table:
         outputs = tuple(output for output in self._plan.outputs if output.field.name in columns.names)
@@ -260,6 +290,8 @@ def _planned(job: Job, inputs: Inputs) -> Plan:
         raise JobError(
             f"max_fanout follows the rows of {first.name}. Keep one of its columns in the result, as it is."
         )
+    if query.where is not None:
+        plan = replace(plan, explanation=plan.explanation.without_values())
     for line in plan.explanation.lines():
         log.info("%s", line)
     return plan

@@ -12,6 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from lance_late_fetch.arrow.cast import conform_column
 from lance_late_fetch.reading.assemble import Assembler, Output, Rows
+from lance_late_fetch.reading.keys import KeyScan
 from lance_late_fetch.reading.partition import distinct_rows
 from lance_late_fetch.reading.scan import Scan
 from lance_late_fetch.spark.shipping import Task, shipped
@@ -36,6 +37,27 @@ class ScanTask:
                 yield scanned
             if self.record:
                 self.record(task, rows, size)
+
+
+@dataclass(frozen=True)
+class KeyTask:
+    scan: KeyScan
+    tasks: int
+
+    def __call__(self, task_numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for task in _numbers(task_numbers):
+            for fragment_id in self.scan.fragment_ids[task :: self.tasks]:
+                yield from self.scan.read(fragment_id)
+
+
+@dataclass(frozen=True)
+class FunctionTask:
+    """Answers with what a function makes of all the task's rows."""
+
+    function: Callable[[Iterable[pa.RecordBatch]], Any]
+
+    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        yield _answer(self.function(batches))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What a query will do, for people to read."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 
@@ -36,6 +36,15 @@ class Explanation:
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
+
+    def without_values(self) -> Self:
+        """Returns it without any text that could quote the query."""
+        hidden = "is shuffled, because the query needs its bytes there."
+        return replace(
+            self,
+            not_late=self.not_late | dict.fromkeys(self.shuffled_columns, hidden),
+            scans=[replace(scan, filters=["a filter"] * bool(scan.filters)) for scan in self.scans],
+        )
 
     def splice_lines(self) -> list[str]:
         return [

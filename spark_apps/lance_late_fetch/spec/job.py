@@ -7,10 +7,12 @@ from typing import Any, Self
 from lance_late_fetch.spec.attempt import Attempt
 from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.hashing import digest, without_defaults
-from lance_late_fetch.spec.modes import Mode, mode_from_json, mode_to_json
+from lance_late_fetch.spec.modes import Mode, Revert, mode_from_json, mode_to_json
+from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.table import TableRef
+from lance_late_fetch.spec.values import partition_values
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Job:
     #: A hash of the Spark settings that its launcher passes. None if they are not known.
     settings: str | None = None
     #: The rows and stored bytes that it may read. The runner sets it for the launcher, where it is known.
-    size: tuple[int, int] | None = None
+    size: tuple[int, int] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         self.target.mode.check(self.query)
@@ -81,11 +83,17 @@ class Job:
         )
 
 
+def revert_job(table: TableRef, partition: Mapping[str, object], version: int, *, force: bool) -> Job:
+    """Returns the job that puts a partition back. The runner narrows its query to that partition."""
+    query = Query({"old": Pin(table.uri, version, table.conn_id, chosen=True)}, "SELECT * FROM old")
+    return Job(query, Target(table, Revert(partition_values(partition), force)))
+
+
 def query_hash(query: Query, target: Target) -> str:
     """Returns a hash of the query and its write settings, whichever versions they run on."""
     written = target.to_json()
-    # The runner sets the first two, and the last has no effect once the table exists.
-    for name in ("increment", "is_vouched_for", "new_table"):
+    # The runner sets the first three, and the last has no effect once the table exists.
+    for name in ("increment", "is_vouched_for", "place", "new_table"):
         written["mode"].pop(name, None)
     settings = {
         "require_late": list(query.require_late),

@@ -12,6 +12,8 @@ from lance_late_fetch.spec.pin import TARGET
 from lance_late_fetch.spec.query import Query, names
 from lance_late_fetch.spec.values import PartitionValue, partition_values, value_from_json, value_to_json
 
+MISSING_COLUMNS = ("fail", "keep", "null")
+
 
 @dataclass(frozen=True, kw_only=True)
 class WritesRows:
@@ -82,7 +84,64 @@ class AddColumns:
         require_fixed_since(query)
 
 
-Mode = ReplacePartition | ReplaceDynamic | Overwrite | AddIncrement | AddColumns
+@dataclass(frozen=True)
+class Upsert(WritesRows):
+    """Replaces the rows that have the result's keys, and adds the others."""
+
+    operation: ClassVar[str] = "upsert"
+    key: Sequence[str]
+    #: What becomes of a column of the target that the result lacks.
+    missing_columns: str = MISSING_COLUMNS[0]
+    #: These three are as in AddIncrement, if a source is pinned with `since`.
+    series: str = DEFAULT_SERIES
+    increment: Increment | None = None
+    is_vouched_for: bool = False
+    #: Set by the runner: the place in the order that the run took at its first try.
+    place: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "key", [name.strip() for name in names(self.key)])
+        object.__setattr__(self, "missing_columns", str(self.missing_columns).strip().lower())
+        object.__setattr__(self, "series", self.series.strip() or DEFAULT_SERIES)
+        if not self.key:
+            raise JobError("An upsert needs a key. Name at least one column.")
+        if self.missing_columns not in MISSING_COLUMNS:
+            raise JobError(
+                f"missing_columns is {self.missing_columns!r}. Give one of {', '.join(MISSING_COLUMNS)}."
+            )
+
+    def check(self, query: Query) -> None:
+        if (count := len(query.pins_with_since)) > 1:
+            raise JobError(f"An upsert takes at most one source pinned with since, not {count}.")
+
+
+@dataclass(frozen=True)
+class Delete:
+    """Removes the rows that the query's condition chooses."""
+
+    operation: ClassVar[str] = "delete"
+    #: Lets it remove every row.
+    allow_empty: bool = False
+
+    def check(self, query: Query) -> None:
+        require_fixed_since(query)
+
+
+@dataclass(frozen=True)
+class Revert(WritesRows):
+    """Puts a partition back as the job's one source has it, which is an earlier version of the target."""
+
+    operation: ClassVar[str] = "revert"
+    partition: Mapping[str, PartitionValue]
+    #: Lets it bring back rows that a delete has removed.
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.partition:
+            raise JobError("Name the partition to revert, by at least one column.")
+
+
+Mode = ReplacePartition | ReplaceDynamic | Overwrite | AddIncrement | AddColumns | Upsert | Delete | Revert
 MODES: dict[str, type[Mode]] = {mode.operation: mode for mode in get_args(Mode)}
 
 

@@ -1,5 +1,6 @@
 """What a job reads, and what it computes from that."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -13,6 +14,9 @@ from lance_late_fetch.user_code import checked_name
 
 #: Ranges of row addresses as start, stop, start, stop…, in order. None of them spans two fragments.
 Bounds = tuple[int, ...]
+DELETED_FROM = "target"
+
+_WHERE = re.compile(r"\Awhere\b\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -49,16 +53,18 @@ class Query:
     code_version: str | None = None
     #: Whether the SQL or a parameter holds something that must be stored nowhere.
     has_secrets: bool = False
+    #: In place of `sql`: the condition that chooses the rows of a delete. It is stored nowhere, nor are its parameters.
+    where: str | None = None
 
     def __post_init__(self) -> None:
-        if [self.sql, self.job, self.frame].count(None) != 2:
+        if [self.sql, self.job, self.frame, self.where].count(None) != 3:
             raise JobError("Give exactly one of sql and job.")
         for name in ("job", "transform"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, checked_name(getattr(self, name), name))
         if self.read_columns and not self.transform:
             raise JobError("read_columns names the columns that a transform gets, and this job has none.")
-        if not self.sources and self.frame is None:
+        if not self.sources and self.frame is None and self.where is None:
             raise JobError("The job has no source. Name at least one table.")
         tables = [*self.sources, *filter(None, [self.target_as])]
         if len({name.lower() for name in tables}) < len(tables):
@@ -80,11 +86,10 @@ class Query:
 
     def computation(self) -> dict[str, Any]:
         """Returns what decides the result's rows apart from the sources, as JSON."""
-        parameters = {name: value_to_json(value) for name, value in self.parameters.items()}
         return without_defaults(
             {
                 "sql": self.sql,
-                "parameters": parameters,
+                "parameters": self._parameters_as_json() if self.where is None else {},
                 "job": self.job,
                 "transform": self.transform,
                 "frame": self.frame,
@@ -96,6 +101,8 @@ class Query:
     def to_json(self) -> dict[str, Any]:
         return {
             **self.computation(),
+            "where": self.where,
+            "parameters": self._parameters_as_json(),
             "sources": {name: source.to_json() for name, source in self.sources.items()},
             "require_late": list(self.require_late),
             "trust_indexes": list(self.trust_indexes),
@@ -123,7 +130,11 @@ class Query:
             target_as=data.get("target_as"),
             code_version=data["code_version"],
             has_secrets=data["has_secrets"],
+            where=data["where"],
         )
+
+    def _parameters_as_json(self) -> dict[str, Any]:
+        return {name: value_to_json(value) for name, value in self.parameters.items()}
 
 
 def is_parquet(uri: str) -> bool:
@@ -148,6 +159,23 @@ def rows_for_new_columns(
     condition = "" if where is None else f" WHERE (\n{where.strip().rstrip(';')}\n)"
     sql = f"SELECT {columns} FROM source{condition}"
     return Query({"source": pin}, sql, parameters, transform=transform, trust_indexes=tuple(trust_indexes))
+
+
+def rows_to_delete(
+    where: str,
+    sources: Mapping[str, Pin | Parquet],
+    parameters: Mapping[str, Value],
+    trust_indexes: Sequence[str] = (),
+) -> Query:
+    """Returns the query of a delete. Its condition sees the table as `target`."""
+    if any(name.lower() == DELETED_FROM for name in sources):
+        raise JobError(f"In a delete, {DELETED_FROM!r} is the table itself. Give the source another name.")
+    condition = _WHERE.sub("", str(where).lstrip("\ufeff").strip()).rstrip("; \t\r\n")
+    if not condition:
+        raise JobError("The condition is empty. To delete every row, give `true` and set allow_empty.")
+    return Query(
+        sources, None, parameters, trust_indexes=tuple(trust_indexes), target_as=DELETED_FROM, where=condition
+    )
 
 
 def quoted(name: str) -> str:

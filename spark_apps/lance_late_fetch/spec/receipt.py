@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 from lance_late_fetch import __version__
-from lance_late_fetch.spec.modes import ReplaceDynamic
+from lance_late_fetch.spec.modes import Delete, ReplaceDynamic, Revert, Upsert
 from lance_late_fetch.spec.values import partition_label, partitions_label
 
 
@@ -31,6 +31,10 @@ class Receipt:
     partitions: list[dict[str, str | None]] = field(default_factory=list)
     partition_rows: list[int] = field(default_factory=list)
     skipped: list[dict[str, str | None]] = field(default_factory=list)
+    #: For an upsert, the columns of its key.
+    key: list[str] = field(default_factory=list)
+    #: The rows that an upsert has replaced, or a delete has removed.
+    rows_removed: int = 0
     #: The columns that a run added or refreshed. Empty for a run that wrote whole rows.
     columns: list[str] = field(default_factory=list)
     #: The series that the run adds to, or that goes on from its overwrite.
@@ -63,6 +67,12 @@ class Receipt:
     @property
     def subject(self) -> str:
         """What the run wrote, for people to read."""
+        if self.key:
+            return f"rows by {', '.join(self.key)}"
+        if self.operation == Delete.operation:
+            return f"a delete of {self.rows_removed:,} rows"
+        if self.operation == Revert.operation:
+            return f"a revert of {partition_label(self.partition)}"
         if self.increment:
             return f"increment {self.increment['key']}"
         if self.columns:
@@ -80,6 +90,8 @@ class Receipt:
     @property
     def is_news(self) -> bool:
         """False if the run wrote no row, and cannot have removed one."""
+        if self.operation in (Upsert.operation, Delete.operation):
+            return bool(self.rows or self.rows_removed)
         only_adds = self.columns or (self.increment and not self.increment["is_repeat"])
         return bool(self.rows or not (only_adds or self.operation == ReplaceDynamic.operation))
 
@@ -93,10 +105,21 @@ class Receipt:
     def inputs(self) -> str:
         return sources_label(self.sources)
 
+    @property
+    def effect(self) -> tuple[str, str]:
+        """What the run did, as a verb and the rest of the sentence."""
+        where = f"{self.target_uri} as version {self.target_version}"
+        if self.operation == Delete.operation:
+            return "Deleted", f"{self.rows_removed:,} rows from {where}"
+        subject = f"by {', '.join(self.key)}, replacing {self.rows_removed:,}" if self.key else self.subject
+        return (
+            "Published",
+            f"{self.rows:,} rows to {self.target_uri} ({subject}) as version {self.target_version}",
+        )
+
     def summary(self) -> str:
         return (
-            f"Published {self.rows:,} rows to {self.target_uri} ({self.subject}) as version "
-            f"{self.target_version}, from {self.inputs}. Shuffled {size_text(self.shuffle_bytes)}; "
+            f"{' '.join(self.effect)}, from {self.inputs}. Shuffled {size_text(self.shuffle_bytes)}; "
             f"fetched {size_text(self.fetched_bytes)} late ({', '.join(self.late_columns) or 'no column'})."
             + (
                 f" Left {partitions_label(self.skipped)}, which a later run has published."

@@ -69,17 +69,30 @@ class ColumnScope:
 
 
 @dataclass(frozen=True)
+class RowsScope:
+    """Rows that were chosen by key or by a condition. Only the run's commit tells which."""
+
+    kind: ClassVar[str] = "rows"
+    #: For an upsert that is an increment.
+    series: str | None = None
+
+    @cached_property
+    def tag(self) -> str:
+        return series_tag(self.series) if self.series else self.kind
+
+
+@dataclass(frozen=True)
 class UnknownScope:
-    """A scope of a later release. It overlaps everything."""
+    """A scope of a later release, or one whose values a purge has erased. It overlaps everything."""
 
     kind: ClassVar[str] = "unknown"
     tag: ClassVar[str] = "unknown"
 
 
-Scope = PartitionScope | PartitionsScope | IncrementScope | ColumnScope | UnknownScope
+Scope = PartitionScope | PartitionsScope | IncrementScope | ColumnScope | RowsScope | UnknownScope
 _KINDS: dict[str, type[Scope]] = {scope.kind: scope for scope in get_args(Scope)}
 ALL_ROWS_TAG = "all"
-_TAG = re.compile(r"all|columns|partitions|p[0-9a-f]{8}_[0-9a-f]{16}|s[0-9a-f]{16}")
+_TAG = re.compile(r"all|columns|partitions|rows|p[0-9a-f]{8}_[0-9a-f]{16}|s[0-9a-f]{16}")
 
 
 def overlaps(one: Scope, other: Scope) -> bool:
@@ -93,6 +106,8 @@ def overlaps(one: Scope, other: Scope) -> bool:
         )
     if isinstance(one, ColumnScope) or isinstance(other, ColumnScope):
         return False
+    if isinstance(one, RowsScope) or isinstance(other, RowsScope):
+        return True
     return bool(overlapping(one.partitions, other.partitions))
 
 
@@ -107,7 +122,7 @@ def covers(one: Scope, other: Scope) -> bool:
     """Whether every row of `other` is in `one`."""
     if isinstance(one, PartitionScope | PartitionsScope) and isinstance(other, PartitionScope):
         return any(partition.items() <= other.values.items() for partition in one.partitions)
-    return one == other
+    return one == other and not isinstance(one, RowsScope)
 
 
 def columns_tag(columns: Iterable[str]) -> str:

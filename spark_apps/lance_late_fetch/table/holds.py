@@ -42,5 +42,12 @@ def drop_expired_holds(dataset: lance.LanceDataset, store: Store) -> int:
 
 def protected_versions(dataset: lance.LanceDataset) -> set[int]:
     """Returns the versions that a tag or a branch keeps from cleanup."""
-    tagged = {tag["version"] for tag in dataset.tags.list().values()}
-    return tagged | {branch["parent_version"] for branch in dataset.branches.list().values()}
+    return set(protectors(dataset).values())
+
+
+def protectors(dataset: lance.LanceDataset) -> dict[str, int]:
+    """Returns each tag, hold and branch, named for people to read, with the version that it keeps."""
+    return {f"The tag {name}": tag["version"] for name, tag in dataset.tags.list().items()} | {
+        f"The {'hold' if name.startswith(_PREFIX) else 'branch'} {name}": branch["parent_version"]
+        for name, branch in dataset.branches.list().items()
+    }

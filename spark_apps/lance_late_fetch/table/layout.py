@@ -138,6 +138,17 @@ def data_file(name: str) -> str:
     return f"data/{name}"
 
 
+def is_in_use_by_a_job(path: str) -> bool:
+    """Whether a job needs this file for as long as it runs, or until its retry."""
+    return path.startswith(tuple(f"{FOLDER}/{name}/" for name in ("inputs", "progress", "scratch")))
+
+
+def may_hold_values(path: str) -> bool:
+    """Whether a file can quote rows, and can be deleted once no job is running."""
+    quoting = tuple(f"{FOLDER}/{name}/" for name in ("failures", "measurements", "statistics"))
+    return is_in_use_by_a_job(path) or path.startswith(quoting)
+
+
 def owner_of_temporary(path: str) -> str | None:
     """Returns the scratch table or single file that a temporary path belongs to. None for any other path."""
     name = path.removeprefix(f"{FOLDER}/")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from lance_late_fetch.errors import ComputeAgain, Conflict, TransientError
+from lance_late_fetch.table.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,16 @@ def until_no_conflict(goal: str, change: Callable[[], T]) -> T:
         except Conflict:
             log.info("Another writer got in first, so the step to %s is repeated.", goal)
     raise AssertionError("rounds() ends by raising")
+
+
+def despite_conflicts(store: Store, verb: str, change: Callable[[], T]) -> T:
+    """Has Lance change a table, as often as it takes."""
+
+    def attempt() -> T:
+        with store.access(verb):
+            return change()
+
+    return until_no_conflict(f"{verb} {store.uri}", attempt)
 
 
 def until_current(target_uri: str, publish: Callable[[], T]) -> T:

@@ -1,13 +1,19 @@
-"""Plans the removal of a partition's rows from a version of the target."""
+"""Plans the removal of rows from a version of the target. It writes deletion files, and no data file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
+from typing import Protocol
 
 import lance
+import numpy as np
+import pyarrow as pa
 from lance.fragment import FragmentMetadata
 
+from lance_late_fetch.reading.addresses import OFFSET_MASK, Addresses, addresses_of
 from lance_late_fetch.reading.partition import RowsByValue
+from lance_late_fetch.reading.source import Table
 from lance_late_fetch.reading.statistics import FEWEST_FILES, Spread, TableStatistics
 from lance_late_fetch.table.fragments import fragment_at, fragments_of, state_of
 from lance_late_fetch.table.store import Store
@@ -23,8 +29,12 @@ class Removal:
     rows: int
 
 
+class Removes(Protocol):
+    def plan(self, head: lance.LanceDataset) -> Removal: ...
+
+
 class Remover:
-    """Remembers what it has found, so that after a conflict it reads only the fragments that changed."""
+    """Finds a partition's rows. After a conflict, it reads only the fragments that changed."""
 
     def __init__(self, store: Store, rows: RowsByValue, statistics: TableStatistics) -> None:
         self._store, self._rows, self._statistics = store, rows, statistics
@@ -44,12 +54,30 @@ class Remover:
         unread = [state for state in by_state if state not in self.planned]
         found = self._store.each(partial(_plan_fragment, self._rows), [by_state[state] for state in unread])
         self.planned.update(zip(unread, found, strict=True))
-        plans = [(fragment.fragment_id, *self.planned[state]) for state, fragment in by_state.items()]
-        return Removal(
-            [number for number, rows, rest in plans if rows and rest is None],
-            [rest for _, _, rest in plans if rest is not None],
-            sum(rows for _, rows, _ in plans),
-        )
+        return removal_of({state: fragment.fragment_id for state, fragment in by_state.items()}, self.planned)
+
+
+def removal_of(fragment_ids: Mapping[str, int], planned: Planned) -> Removal:
+    """Sums up the plans of some fragments, which are given by their states."""
+    plans = [(number, *planned[state]) for state, number in fragment_ids.items()]
+    return Removal(
+        [number for number, rows, rest in plans if rows and rest is None],
+        [rest for _, _, rest in plans if rest is not None],
+        sum(rows for _, rows, _ in plans),
+    )
+
+
+def plan_addresses(table: Table, batches: Iterable[pa.RecordBatch]) -> Planned:
+    """Plans to remove the rows at some addresses. They come in order, and with all others of their fragments."""
+    ordered = (addresses_of(batch[0]) for batch in batches if batch.num_rows)
+    parts = (part for each in ordered for part in np.split(each, np.flatnonzero(np.diff(each >> 32)) + 1))
+    planned: Planned = {}
+    for number, group in groupby(parts, lambda part: int(part[0] >> 32)):
+        offsets = np.unique(np.concatenate(list(group))) & OFFSET_MASK
+        with table.store.access("write to"):
+            fragment = fragment_at(table.open(), number)
+            planned[state_of(fragment.metadata)] = _without(fragment, offsets)
+    return planned
 
 
 def plan_share(store: Store, rows: RowsByValue, fragment_ids: Sequence[int]) -> Planned:
@@ -61,6 +89,9 @@ def plan_share(store: Store, rows: RowsByValue, fragment_ids: Sequence[int]) -> 
 
 
 def _plan_fragment(rows: RowsByValue, fragment: lance.LanceFragment) -> tuple[int, FragmentMetadata | None]:
-    offsets = rows.offsets_in(fragment)
+    return _without(fragment, rows.offsets_in(fragment))
+
+
+def _without(fragment: lance.LanceFragment, offsets: Addresses) -> tuple[int, FragmentMetadata | None]:
     is_mixed = 0 < len(offsets) < fragment.physical_rows - fragment.num_deletions
     return len(offsets), fragment.delete_rows(offsets.tolist()) if is_mixed else None

@@ -1,0 +1,57 @@
+"""Looking after a table: compaction, indexes, old versions, what failed tries have left, and the purge."""
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from lance_late_fetch.commit.atomicity import require_atomic_commits
+from lance_late_fetch.maintenance import cleanup
+from lance_late_fetch.maintenance.compaction import compact
+from lance_late_fetch.maintenance.indexes import create_missing, require_columns
+from lance_late_fetch.maintenance.purge import Purge
+from lance_late_fetch.spec.maintenance import ABANDONED_AFTER, Index, Maintained
+from lance_late_fetch.table.holds import drop_expired_holds
+from lance_late_fetch.table.rounds import despite_conflicts
+from lance_late_fetch.table.store import Store
+
+
+def maintain(
+    store: Store,
+    *,
+    compaction: Mapping[str, Any] | None,
+    update_indexes: bool,
+    keep_versions_for: timedelta | None,
+    indexes: Sequence[Index] = (),
+    purge: bool = False,
+    abandoned_after: timedelta = ABANDONED_AFTER,
+) -> Maintained:
+    """Looks after one table. `compaction=None` skips that step, and `keep_versions_for=None` keeps all."""
+    head = store.head()
+    require_columns(head, indexes)
+    require_atomic_commits(store)
+    cleanup.warn_of_auto_cleanup(store, head.config(), keep_versions_for)
+    with store.access("maintain"):
+        # This comes first, because the other steps erase the traces of commits.
+        undecided_since = cleanup.settle_receipts(store)
+        holds = drop_expired_holds(store.head(), store)
+        purging = Purge(store, abandoned_after) if purge else None
+        fragments = [(0, 0)]
+        if compaction is not None:
+            fragments.append(despite_conflicts(store, "compact", lambda: compact(store, compaction)))
+        if purging:
+            fragments += purging.rewrite()
+        elif update_indexes:
+            despite_conflicts(
+                store, "update the indexes of", lambda: store.head().optimize.optimize_indices()
+            )
+        created = create_missing(store, indexes)
+        versions, size = (
+            purging.erase() if purging else cleanup.clean(store, keep_versions_for, undecided_since)
+        )
+        leftovers = cleanup.remove_leftovers(store)
+        head = store.head()
+        updated = sorted(index.name for index in head.describe_indices()) if update_indexes or purge else []
+    removed, added = map(sum, zip(*fragments, strict=True))
+    return Maintained(
+        store.uri, head.version, removed, added, updated, holds, versions, size, leftovers, created, purge
+    )

@@ -1,0 +1,123 @@
+"""Removes old versions, and what failed tries have left."""
+
+import logging
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+
+import pyarrow.compute as pc
+
+from lance_late_fetch.commit.receipt_log import Outcome, ReceiptLog
+from lance_late_fetch.spec.maintenance import ABANDONED_AFTER
+from lance_late_fetch.table import layout
+from lance_late_fetch.table.cleaned_history import record_cleanup
+from lance_late_fetch.table.history import History
+from lance_late_fetch.table.holds import protected_versions
+from lance_late_fetch.table.pins import version_times
+from lance_late_fetch.table.store import Store
+
+log = logging.getLogger(__name__)
+
+_AUTO_CLEANUP = "lance.auto_cleanup."
+_DURATION_PART = re.compile(r"(\d+)\s*([A-Za-zµ]+)")
+#: The seconds of each unit in Lance's durations, by how its name starts. The first that matches counts.
+_UNITS = {
+    "ms": 0,
+    "mil": 0,
+    "mo": 2_630_016,
+    "M": 2_630_016,
+    "m": 60,
+    "s": 1,
+    "h": 3600,
+    "d": 86_400,
+    "w": 604_800,
+    "y": 31_557_600,
+}
+
+
+def warn_of_auto_cleanup(store: Store, config: Mapping[str, str], keep_for: timedelta | None) -> None:
+    """Warns if Lance's auto-cleanup keeps too little. It runs at any commit, and records nothing."""
+    settings = {
+        key.removeprefix(_AUTO_CLEANUP): value
+        for key, value in config.items()
+        if key.startswith(_AUTO_CLEANUP)
+    }
+    if "interval" not in settings:
+        return
+    parts = _DURATION_PART.findall(settings.get("older_than", ""))
+    seconds = sum(
+        int(count) * next((s for start, s in _UNITS.items() if unit.startswith(start)), 0)
+        for count, unit in parts
+    )
+    if keep_for is None or timedelta(seconds=seconds) < keep_for:
+        log.warning(
+            "The auto-cleanup of %s (%s) keeps less than this task was told to keep (%s). It can remove pinned "
+            "versions, and history that increments need. Raise %solder_than, or call optimize.disable_auto_cleanup().",
+            *(store.uri, ", ".join(f"{key}={value}" for key, value in sorted(settings.items()))),
+            *("all versions" if keep_for is None else keep_for, _AUTO_CLEANUP),
+        )
+
+
+def settle_receipts(store: Store) -> float:
+    """Completes the receipts of tries that died at their commit, and removes those that never committed.
+
+    Returns the first version that may yet be the commit of an open receipt.
+    """
+    receipts, undecided_since = ReceiptLog(store), math.inf
+    for entry in (entry for entry in receipts.entries() if entry.receipt.target_version is None):
+        settled = receipts.settle(entry)
+        if settled.receipt.target_version:
+            receipts.store_entry(replace(entry, receipt=settled.receipt))
+        elif settled.outcome is Outcome.NOT_COMMITTED:
+            if _is_abandoned(datetime.fromisoformat(entry.receipt.started_at)):
+                receipts.withdraw(entry)
+            else:
+                undecided_since = min(undecided_since, entry.read_version + 1)
+    return undecided_since
+
+
+def clean(store: Store, keep_for: timedelta | None, keep_since: float) -> tuple[int, int]:
+    """Removes old versions. A version's age counts from when the next one came: until then, a job may pin it."""
+    head = store.head()
+    history, first_kept = History(store, head), 0
+    if keep_for is not None:
+        times, horizon = version_times(head), datetime.now(UTC) - keep_for
+        replaced = [(version, times[after]) for version, after in pairwise(history.versions)]
+        first_kept = next(
+            (version for version, at in replaced if at > horizon or version >= keep_since), head.version
+        )
+    return remove_versions(history, first_kept)
+
+
+def remove_versions(history: History, first_kept: int) -> tuple[int, int]:
+    """Removes the earlier versions that no tag or branch keeps. Returns their number and their bytes."""
+    head, protected = history.head, protected_versions(history.head)
+    old = [version for version in history.versions if version < first_kept and version not in protected]
+    if old:
+        *removed, kept = (commit for version in (*old, first_kept) if (commit := history.commit(version)))
+        record_cleanup(history.store, removed, kept)
+    # Lance never removes the latest version, so naming it alone removes only abandoned files.
+    stats = head.cleanup_old_versions(versions=old or [head.version], error_if_tagged_old_versions=False)
+    return stats.old_versions, stats.bytes_removed
+
+
+def remove_leftovers(store: Store) -> int:
+    """Removes the temporary files of failed tries. A scratch table goes as a whole, once all of it is old."""
+    by_owner: dict[str, list[tuple[str, datetime]]] = defaultdict(list)
+    for batch in store.head().all_files():
+        for file in batch.filter(pc.starts_with(batch["path"], f"{layout.FOLDER}/")).to_pylist():
+            if owner := layout.owner_of_temporary(file["path"]):
+                by_owner[owner].append((file["path"], file["last_modified"]))
+    paths = [
+        path for files in by_owner.values() if all(_is_abandoned(at) for _, at in files) for path, _ in files
+    ]
+    store.each(store.delete, paths)
+    return len(paths)
+
+
+def _is_abandoned(since: datetime) -> bool:
+    return datetime.now(UTC) - since > ABANDONED_AFTER

@@ -1,0 +1,135 @@
+"""Creates the indexes that a table lacks, and builds its others anew."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import lance
+import pyarrow as pa
+from lance.indices import IndexConfig
+
+from lance_late_fetch.errors import STORE_ERRORS, JobError, TransientError, brief, choices
+from lance_late_fetch.spec.maintenance import VECTOR_INDEXES, Index
+from lance_late_fetch.table import lance_errors
+from lance_late_fetch.table.columns import find_name
+from lance_late_fetch.table.rounds import despite_conflicts
+from lance_late_fetch.table.store import Store
+
+log = logging.getLogger(__name__)
+
+#: Lance trains a vector index only on this many vectors.
+_FEWEST_VECTORS = 256
+_DIMENSIONS_PER_SUB_VECTOR = (16, 8, 4, 2, 1)
+
+
+def require_columns(dataset: lance.LanceDataset, indexes: Sequence[Index]) -> None:
+    for index in indexes:
+        _resolved(dataset, index)
+
+
+def create_missing(store: Store, indexes: Sequence[Index]) -> list[str]:
+    """Returns the names of those that it has created."""
+    names = (
+        despite_conflicts(store, "create an index of", partial(_create, store, index)) for index in indexes
+    )
+    return list(filter(None, names))
+
+
+def rebuild_all(store: Store) -> None:
+    """Builds each index from the live rows alone. An index that is merely updated keeps the values of deleted rows."""
+    for index in _described(store.head()):
+        despite_conflicts(store, f"rebuild the index {index.name} of", partial(_rebuild, store, index))
+        if any(not _files(index).isdisjoint(_files(now)) for now in _described(store.head())):
+            raise TransientError(
+                f"Lance has not rebuilt the index {index.name} of {store.uri}. Drop it, and purge again."
+            )
+
+
+def _resolved(dataset: lance.LanceDataset, index: Index) -> tuple[pa.Field, str]:
+    """Returns an index's column and type."""
+    if (name := find_name(index.column, dataset.schema.names)) is None:
+        raise JobError(
+            f"There is no column {index.column!r} to index. {choices(index.column, dataset.schema.names)}"
+        )
+    field = dataset.schema.field(name)
+    is_vector = pa.types.is_fixed_size_list(field.type)
+    is_array = pa.types.is_list(field.type) and pa.types.is_floating(field.type.value_type)
+    kind = index.index_type or (VECTOR_INDEXES[0] if is_vector or is_array else "BTREE")
+    if kind in VECTOR_INDEXES and not is_vector:
+        raise JobError(
+            f"Column {name!r} is {field.type}, and a vector index needs a list of fixed size. Write it to a table "
+            'whose new_table gives it a type such as "float32[768]".'
+        )
+    return field, kind
+
+
+def _create(store: Store, index: Index) -> str | None:
+    dataset = store.head()
+    (field, kind), existing = _resolved(dataset, index), _described(dataset)
+    taken = [each.name for each in existing]
+    alike = [
+        each
+        for each in existing
+        if each.field_names == [field.name] and _family(each.index_type) == _family(kind)
+    ]
+    if index.name in taken if index.name else alike:
+        return None
+    name = index.name or next(
+        n for n in (f"{field.name}_idx", f"{field.name}_{kind.lower()}_idx") if n not in taken
+    )
+    options: dict[str, Any] = {"name": name, "replace": False, **index.options}
+    try:
+        if kind not in VECTOR_INDEXES:
+            dataset.create_scalar_index(f"`{field.name}`", kind, **options)  # type: ignore[arg-type]
+        elif _vectors(dataset, field.name) < _FEWEST_VECTORS:
+            log.warning(
+                "The index %s is not created yet, because it needs %s vectors.", name, _FEWEST_VECTORS
+            )
+            return None
+        else:
+            size = field.type.list_size
+            parts = {
+                "num_sub_vectors": next(
+                    size // each for each in _DIMENSIONS_PER_SUB_VECTOR if size % each == 0
+                )
+            }
+            dataset.create_index(f"`{field.name}`", kind, **(parts if kind.endswith("PQ") else {}) | options)
+    except (*STORE_ERRORS, TypeError) as error:
+        if isinstance(error, TypeError | NotImplementedError) or lance_errors.is_invalid(error):
+            raise JobError(
+                f"Lance cannot create the {kind} index on {field.name!r}: {brief(error)}"
+            ) from None
+        raise
+    return name
+
+
+def _rebuild(store: Store, index: Any) -> None:
+    dataset, (column, *_) = store.head(), index.field_names
+    if _family(index.index_type) != "IVF":
+        config = IndexConfig(
+            index.index_type.lower(), {k: v for k, v in index.details.items() if v is not None}
+        )
+        dataset.create_scalar_index(column, config, index.name, replace=True)
+    elif _vectors(dataset, column) >= _FEWEST_VECTORS:
+        dataset.optimize.optimize_indices(index_names=[index.name], retrain=True)
+    else:
+        log.warning("Dropping the index %s, because too few vectors are left to build it anew.", index.name)
+        dataset.drop_index(index.name)
+
+
+def _described(dataset: lance.LanceDataset) -> list[Any]:
+    return [index for index in dataset.describe_indices() if not index.name.startswith("__")]
+
+
+def _files(index: Any) -> set[str]:
+    return {segment.uuid for segment in index.segments}
+
+
+def _family(kind: str) -> str:
+    """Lance spells a type in several ways. Any vector index serves as well as another."""
+    return "IVF" if kind.startswith("IVF") else kind.upper().replace("_", "")
+
+
+def _vectors(dataset: lance.LanceDataset, column: str) -> int:
+    return int(dataset.count_rows(f"`{column.strip('`')}` IS NOT NULL"))

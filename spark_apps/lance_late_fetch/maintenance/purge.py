@@ -1,0 +1,172 @@
+"""Erases deleted rows and dropped columns for good, from every file in a table's folder."""
+
+import logging
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import PurePosixPath
+
+import lance
+import pyarrow as pa
+from lance.fragment import FragmentMetadata
+
+from lance_late_fetch.arrow.types import walk
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.maintenance.cleanup import remove_versions
+from lance_late_fetch.maintenance.compaction import rewrite
+from lance_late_fetch.maintenance.dictionaries import drop_unused_entries
+from lance_late_fetch.maintenance.indexes import rebuild_all
+from lance_late_fetch.maintenance.side_files import erase_values
+from lance_late_fetch.table import layout
+from lance_late_fetch.table.effects import Commit, Effect
+from lance_late_fetch.table.fields import layout_of
+from lance_late_fetch.table.fragments import fragments_of
+from lance_late_fetch.table.history import History
+from lance_late_fetch.table.holds import protectors
+from lance_late_fetch.table.rounds import despite_conflicts
+from lance_late_fetch.table.store import Store
+
+log = logging.getLogger(__name__)
+
+_FRAGMENTS_PER_COMMIT = 32
+_FILES_NAMED = 10
+_DATA, _INDEXES, _TRANSACTIONS, _WRITE_AHEAD_LOG = "data", "_indices", "_transactions", "_mem_wal"
+_KEEPS_EVERY_ROW = (Effect.NONE, Effect.APPENDED, Effect.COMPACTED)
+
+
+class Purge:
+    """Make calls on it within the store's `access`."""
+
+    def __init__(self, store: Store, abandoned_after: timedelta) -> None:
+        """Raises, before anything is changed, if the rows cannot be erased."""
+        self._store, head = store, store.head()
+        #: Only files that are here now are deleted, so a job that starts later is safe.
+        self._files = {
+            file["path"]: file["last_modified"] for batch in head.all_files() for file in batch.to_pylist()
+        }
+        history, horizon = History(store, store.head()), datetime.now(UTC) - abandoned_after
+        staged = [path for path in self._unreferenced(history.head) if not path.startswith(_TRANSACTIONS)]
+        young = sorted(
+            path
+            for path in (*staged, *filter(layout.is_in_use_by_a_job, self._files))
+            if self._files[path] > horizon
+        )
+        obstacles = [*_out_of_reach(history, list(self._files)), *_keepers(history)]
+        if young:
+            obstacles.append(
+                f"A running job may own {len(young):,} files that no version refers to: "
+                f"{', '.join(young[:_FILES_NAMED])}. "
+                "Wait for it. If no job is writing to the table, lower abandoned_after (--abandoned-after-hours)."
+            )
+        _refuse(store, obstacles)
+        log.warning(
+            "Purging %s. This cannot be undone. Old versions go, and pins and shallow clones break.",
+            store.uri,
+        )
+
+    def rewrite(self) -> list[tuple[int, int]]:
+        """Makes a head that has nothing of the deleted rows. Returns the fragments removed and added by each commit."""
+        store, head = self._store, self._store.head()
+        despite_conflicts(store, "rewrite the dictionaries of", partial(drop_unused_entries, store))
+        # Fragments that are written from now on come from live rows.
+        last, counts = max(head.fragment_ids(), default=-1), []
+        while (done := despite_conflicts(store, "rewrite", partial(self._rewrite_some, last))) is not None:
+            counts.append(done)
+        rebuild_all(store)
+        head = store.head()
+        if _may_quote_values(History(store, head).commit(head.version)):
+            nothing = lance.LanceOperation.Update()
+            despite_conflicts(
+                store, "commit to", lambda: store.commit(lance.Transaction(store.head().version, nothing))
+            )
+        return counts
+
+    def erase(self) -> tuple[int, int]:
+        """Removes all that the head does not need. Returns the number of versions, and their bytes."""
+        store = self._store
+        history = History(store, store.head())
+        _refuse(store, list(_keepers(history)))
+        erase_values(store)
+        removed = remove_versions(history, history.head.version)
+        own = [path for path in self._files if layout.may_hold_values(path)]
+        store.each(store.delete, [*self._unreferenced(store.head()), *own])
+        return removed
+
+    def _rewrite_some(self, last: int) -> tuple[int, int] | None:
+        head = self._store.head()
+        fragments = [fragment for fragment in _with_dead_values(head) if fragment.id <= last]
+        return rewrite(self._store, head, fragments[:_FRAGMENTS_PER_COMMIT]) if fragments else None
+
+    def _unreferenced(self, head: lance.LanceDataset) -> list[str]:
+        """Returns the data, index and transaction files that belong to no version."""
+        tracked = {_owner(path) for batch in head.tracked_files() for path in batch["path"].to_pylist()}
+        return [
+            path
+            for path in self._files
+            if (owner := _owner(path))[0] in (_DATA, _INDEXES, _TRANSACTIONS) and owner not in tracked
+        ]
+
+
+def _owner(path: str) -> tuple[str, str]:
+    """An index is a folder of files, and a data file's blobs lie in a folder that is named after it."""
+    folder, _, rest = path.partition("/")
+    return folder, PurePosixPath(rest.partition("/")[0]).stem
+
+
+def _with_dead_values(dataset: lance.LanceDataset) -> list[FragmentMetadata]:
+    """Returns the fragments whose files have a deleted row, or a column or value that was dropped or replaced."""
+    live = layout_of(dataset.lance_schema).keys()
+    return [
+        fragment
+        for fragment in fragments_of(dataset)
+        if fragment.deletion_file
+        or fragment.overlays
+        or any(not live >= set(file.fields) for file in fragment.files)
+    ]
+
+
+def _may_quote_values(commit: Commit | None) -> bool:
+    """Lance stores a delete's predicate in the version that it makes."""
+    return commit is None or (
+        commit.effect in (Effect.EDITED, Effect.UPDATED, Effect.UNKNOWN) and not commit.attempt_id
+    )
+
+
+def _keepers(history: History) -> Iterator[str]:
+    for name, version in protectors(history.head).items():
+        if not _has_only_live_values(history, version):
+            yield f"{name} keeps version {version}, which may have deleted rows. Remove it, or wait until it expires."
+
+
+def _has_only_live_values(history: History, version: int) -> bool:
+    if not history.is_readable(version):
+        return False
+    dataset, head = history.checkout(version), history.head.version
+    if _with_dead_values(dataset) or dataset.describe_indices() or _may_quote_values(history.commit(version)):
+        return False
+    has_lost_no_row = not history.difference(version, head)[0] or all(
+        step.effect in _KEEPS_EVERY_ROW for step in history.steps(version)
+    )
+    return has_lost_no_row and history.layout(version).keys() <= history.layout(head).keys()
+
+
+def _out_of_reach(history: History, paths: list[str]) -> Iterator[str]:
+    head, way_out = history.head, "Copy its rows to a new table, and delete all its files."
+    for base in head.base_paths().values():
+        yield f"It has files under {base.path}, as a shallow clone does, and those are not its own to erase. {way_out}"
+    if any(path.startswith(f"{_WRITE_AHEAD_LOG}/") for path in paths):
+        yield f"It has a write-ahead log in {_WRITE_AHEAD_LOG}. {way_out}"
+    if any(fragment.overlays for fragment in history.fragments(head.version)):
+        yield f"It has overlay files, which Lance has not released yet. {way_out}"
+    for field in head.schema:
+        if any(pa.types.is_dictionary(each.type) for each in walk(field)) and (
+            field.type.num_fields or head.data_storage_version == "0.1"
+        ):
+            yield f"The dictionary in {field.name!r} is nested or of file version 0.1, and cannot be rebuilt. {way_out}"
+
+
+def _refuse(store: Store, obstacles: list[str]) -> None:
+    if obstacles:
+        raise JobError(
+            "\n".join([f"Cannot purge {store.uri}, so its deleted rows are not erased.", *obstacles])
+        )

@@ -1,0 +1,90 @@
+"""Compares the keys of an upsert's staged rows with those in its target."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import lance
+import pyarrow as pa
+
+from lance_late_fetch.commit.receipt_log import ReceiptLog
+from lance_late_fetch.modes.staging import Staging
+from lance_late_fetch.reading.keys import KeyScan
+from lance_late_fetch.reading.source import Table
+from lance_late_fetch.spec.receipt_formats import Entry
+from lance_late_fetch.table.fragments import fragments_of, state_of
+from lance_late_fetch.table.pins import pin_of
+from lance_late_fetch.writing.removal import Planned, Removal, plan_addresses, removal_of
+
+
+class KeyMatches:
+    """Remembers what it has found, so that after a conflict it reads only the fragments that changed."""
+
+    def __init__(self, staging: Staging, staged: Table, key: tuple[str, ...]) -> None:
+        self._staging, self._key = staging, key
+        self.new = KeyScan(staged, key, list(staged.open().fragment_ids()))
+        self._planned: Planned = {}
+        self._shared: dict[str, bool] = {}
+
+    def plan(self, head: lance.LanceDataset) -> Removal:
+        """Plans the removal of the rows that have a staged key."""
+        states = {state_of(fragment): fragment.id for fragment in fragments_of(head)}
+        unread = {state: number for state, number in states.items() if state not in self._planned}
+        found: Planned = dict.fromkeys(unread, (0, None))
+        if unread and self.new.fragment_ids:
+            old = self._scan(head, list(unread.values()))
+            for planned in self._staging.match(self.new, [old], partial(plan_addresses, old.table)):
+                found |= planned
+        self._planned |= found
+        return removal_of(states, self._planned)
+
+    def old(self, head: lance.LanceDataset) -> tuple[KeyScan, set[str]]:
+        """Returns the keys of the fragments in which `plan` has found rows, and the states of those."""
+        states = {state_of(fragment): fragment.id for fragment in fragments_of(head)}
+        matched = {state: number for state, number in states.items() if self._planned[state][0]}
+        return self._scan(head, list(matched.values())), set(matched)
+
+    def shares_a_key(self, log: ReceiptLog, other: Entry) -> bool:
+        """Whether another run has added or removed a row with a staged key. In doubt, it has."""
+        if (attempt_id := other.receipt.attempt_id) not in self._shared:
+            self._shared[attempt_id] = bool(self.new.fragment_ids) and self._shares_a_key(log, other)
+        return self._shared[attempt_id]
+
+    def _shares_a_key(self, log: ReceiptLog, other: Entry) -> bool:
+        history, version = log.history, log.settle(other).receipt.target_version
+        if (
+            history is None
+            or version is None
+            or not all(map(history.is_readable, {version, max(version - 1, 1)}))
+        ):
+            return True
+        after = history.checkout(version)
+        if version == 1:
+            scans = [self._scan(after, list(after.fragment_ids()))]
+        else:
+            before, (gone, new) = history.checkout(version - 1), history.difference(version - 1, version)
+            scans = [
+                self._scan(before, [fragment.id for fragment in gone], unless_in=after),
+                self._scan(after, [fragment.id for fragment in new], unless_in=before),
+            ]
+        scans = [scan for scan in scans if scan.fragment_ids]
+        if any(_key_types(scan) != _key_types(self.new) for scan in scans):
+            return True
+        return bool(scans) and any(self._staging.match(self.new, scans, _has_rows))
+
+    def _scan(
+        self,
+        dataset: lance.LanceDataset,
+        fragment_ids: list[int],
+        unless_in: lance.LanceDataset | None = None,
+    ) -> KeyScan:
+        store = self._staging.target
+        other = None if unless_in is None else Table(pin_of(unless_in, store), store)
+        return KeyScan(Table(pin_of(dataset, store), store), self._key, fragment_ids, other)
+
+
+def _key_types(scan: KeyScan) -> dict[str, pa.DataType]:
+    return {field.name: field.type for field in scan.table.open().schema if field.name in scan.key}
+
+
+def _has_rows(batches: Iterable[pa.RecordBatch]) -> bool:
+    return bool(sum(batch.num_rows for batch in batches))

@@ -1,0 +1,247 @@
+"""Replaces the target's rows that have the result's keys, and adds the others.
+
+The result is staged first. Its keys are then matched with the head's, and again with whatever has changed before each
+try to commit. So the upsert takes effect as of its commit.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import lance
+import pyarrow as pa
+
+from lance_late_fetch.commit.atomicity import require_atomic_commits
+from lance_late_fetch.commit.loop import Operation, delete_staged
+from lance_late_fetch.commit.order import take_place
+from lance_late_fetch.commit.receipt_log import ReceiptLog
+from lance_late_fetch.commit.requirements import Requirement, in_order
+from lance_late_fetch.errors import ComputeAgain, JobError, Superseded, choices
+from lance_late_fetch.modes.increment import narrowed, series_particulars
+from lance_late_fetch.modes.key_matches import KeyMatches
+from lance_late_fetch.modes.rows import RowChange, own_reads, result_of, stored_schema
+from lance_late_fetch.modes.staging import Staging
+from lance_late_fetch.reading.keys import require_key_type
+from lance_late_fetch.reading.source import Table
+from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.increment import COLUMN as INCREMENT
+from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.modes import Upsert
+from lance_late_fetch.spec.receipt import Receipt, size_text
+from lance_late_fetch.spec.receipt_formats import Entry
+from lance_late_fetch.spec.scope import RowsScope
+from lance_late_fetch.table.columns import find_name, portable
+from lance_late_fetch.table.fields import layout_of
+from lance_late_fetch.table.store import Store
+from lance_late_fetch.writing.destination import Destination, match_columns
+from lance_late_fetch.writing.merged_rows import MergedRows
+from lance_late_fetch.writing.new_columns import unmarking_on_success
+from lance_late_fetch.writing.scratch import scratch_table, staged_table
+from lance_late_fetch.writing.write_task import Staged
+
+logger = logging.getLogger(__name__)
+
+
+def prepare(mode: Upsert, job: Job, sources: Mapping[str, Store], log: ReceiptLog) -> Job | None:
+    placed = take_place(log.store, job.attempt)
+    mode = replace(mode, place=placed.sequence)
+    if not job.query.pins_with_since:
+        return replace(job, attempt=placed, target=replace(job.target, mode=mode))
+    prepared = narrowed(mode, job, sources, log, _particulars)
+    increment = prepared and getattr(prepared.target.mode, "increment", None)
+    if increment and increment.until < increment.newest.version:
+        raise JobError(
+            f"{log.store.uri} already has the upserts of {increment.newest.uri} up to version "
+            f"{increment.newest.version}, so those up to version {increment.until} would put older rows over newer "
+            "ones. Nothing was changed. To apply all rows again, upsert once from a pin without since."
+        )
+    return prepared
+
+
+def stage(mode: Upsert, staging: Staging) -> "UpsertChange":
+    target, head = staging.target, staging.target.open()
+    schema, transform = result_of(staging, mode)
+    kept = _kept_columns(mode, schema, stored_schema(head, mode), target.uri)
+    kept = kept if head is not None else []
+    destination = match_columns(
+        pa.schema([*schema, *kept], schema.metadata),
+        target,
+        {},
+        merge_schema=mode.merge_schema,
+        new_table=mode.new_table,
+    )
+    key = _key(mode, schema, destination, head)
+    require_atomic_commits(target)
+
+    # What a row takes over from the one that it replaces is known only once both are there.
+    is_merged = head is not None and (bool(kept) or head.has_stable_row_ids)
+    scratch = staging.cleanup.enter_context(scratch_table(target, staging.job.attempt.id))
+    first = _in_scratch(destination, scratch, [field.name for field in kept]) if is_merged else destination
+    staged = staging.write(first, transform, may_splice=True)
+    table = staged_table(scratch, first, staged)
+    try:
+        _check(staging, table, key)
+    except JobError:
+        delete_staged(first.store, [file.path for task in staged for file in task.files])
+        raise
+    rows, size = sum(task.rows for task in staged), sum(task.written_bytes for task in staged)
+    logger.info("Wrote %s rows, %s. Finding the rows that they replace.", f"{rows:,}", size_text(size))
+    staging.cleanup.enter_context(unmarking_on_success(target, destination.additions))
+    return UpsertChange(
+        mode, staging, destination, KeyMatches(staging, table, key), None if is_merged else staged
+    )
+
+
+class UpsertChange:
+    reads = None
+
+    def __init__(
+        self,
+        mode: Upsert,
+        staging: Staging,
+        destination: Destination,
+        matches: KeyMatches,
+        staged: Sequence[Staged] | None,
+    ) -> None:
+        """`staged` is None if the rows are still to be merged with those that they replace."""
+        self._mode, self._staging, self._destination, self._matches = mode, staging, destination, matches
+        self._is_merged, self._staged = staged is None, staged or []
+        self._merged_with: set[str] | None = None
+        self._removed = 0
+        self.stable_row_ids = destination.stable_row_ids
+        if destination.exists:
+            with staging.target.access("read"):
+                self._follow(staging.target.head())
+        self._draft, self.scope, in_series = _particulars(mode, staging.receipt())
+        job = replace(staging.job, attempt=replace(staging.job.attempt, sequence=mode.place))
+        stores = {name: source.store for name, source in staging.sources.items()}
+        order = _Unpublished(in_order(job, self.scope, stores, self._competes))
+        self.requirements = [*in_series, *own_reads(staging, None), order]
+
+    @property
+    def receipt(self) -> Receipt:
+        size = sum(task.written_bytes for task in self._staged)
+        return replace(
+            self._draft, key=list(self._matches.new.key), rows_removed=self._removed, written_bytes=size
+        )
+
+    @property
+    def owned_files(self) -> list[str]:
+        return [file.path for task in self._staged for file in task.files]
+
+    def build(self, head: lance.LanceDataset | None) -> Operation | None:
+        if head is not None:
+            self._follow(head)
+        rows = RowChange(self._destination, self._staged, self.receipt, self.scope, (), self._matches, True)
+        operation = rows.build(head)
+        if head is None or not isinstance(operation, lance.LanceOperation.Update):
+            return operation
+        # Naming every field keeps Lance from counting the new fragments as indexed.
+        return replace(
+            operation,
+            update_mode="rewrite_rows",
+            fields_for_preserving_frag_bitmap=list(layout_of(head.lance_schema)),
+        )
+
+    def _follow(self, head: lance.LanceDataset) -> None:
+        """Finds the rows to replace in a head, and merges the staged rows with them unless that is done."""
+        destination = self._destination
+        stored, written = layout_of(head.lance_schema), set(destination.schema.names)
+        if not (
+            destination.exists
+            and destination.layout.items() <= stored.items()
+            and written >= set(head.schema.names)
+        ):
+            raise ComputeAgain(
+                f"{destination.store.uri} was created, or its columns have changed, meanwhile."
+            )
+        self._removed = self._matches.plan(head).rows
+        old, states = self._matches.old(head)
+        if self._is_merged and states != self._merged_with and self._matches.new.fragment_ids:
+            new = self._matches.new
+            task = MergedRows.of(new.table, old.table, destination, may_splice=self._staging.may_splice)
+            self._staged, self._merged_with = self._staging.merge(new, old, task), states
+
+    def _competes(self, log: ReceiptLog, other: Entry) -> bool:
+        # The increments of one series are in order by their commits.
+        is_own_series = (
+            self._mode.increment and other.receipt.increment and other.receipt.series == self._mode.series
+        )
+        return not is_own_series and self._matches.shares_a_key(log, other)
+
+
+@dataclass(frozen=True)
+class _Unpublished:
+    """Adds to a refusal that it holds for all the run's rows, and not only for those with the shared keys."""
+
+    requirements: Sequence[Requirement]
+
+    def check(self, log: ReceiptLog) -> None:
+        try:
+            for requirement in self.requirements:
+                requirement.check(log)
+        except Superseded as error:
+            raise Superseded(
+                f"All rows of this upsert are unpublished, because it could undo a newer change to one of "
+                f"its keys. {error}"
+            ) from None
+
+
+def _particulars(mode: Upsert, draft: Receipt) -> tuple[Receipt, RowsScope, list[Requirement]]:
+    draft = replace(draft, key=list(mode.key))
+    if mode.increment is None:
+        return draft, RowsScope(), []
+    receipt, requirement = series_particulars(mode, draft)
+    return receipt, RowsScope(mode.series), [requirement]
+
+
+def _kept_columns(mode: Upsert, result: pa.Schema, stored: pa.Schema | None, uri: str) -> list[pa.Field]:
+    """Returns the target's columns whose values stay as they are."""
+    given = {find_name(name, stored.names) for name in result.names} if stored else set()
+    missing = [field for field in stored or () if field.name not in {*given, INCREMENT}]
+    if missing and mode.missing_columns == "fail":
+        raise JobError(
+            f"The result lacks {', '.join(repr(field.name) for field in missing)} of {uri}, so the upsert would wipe "
+            'those values. Add them to the query, or set missing_columns (--missing-columns) to "keep" or "null".'
+        )
+    return missing if mode.missing_columns == "keep" else []
+
+
+def _key(
+    mode: Upsert, result: pa.Schema, destination: Destination, head: lance.LanceDataset | None
+) -> tuple[str, ...]:
+    """Returns the key's columns as the target spells them."""
+    key = []
+    for wanted in mode.key:
+        given = find_name(wanted, result.names)
+        if given is None:
+            raise JobError(f"The result has no key column {wanted!r}. {choices(wanted, result.names)}")
+        field = destination.schema.field(destination.filled_by.index(given))
+        if head is not None and field in destination.additions:
+            raise JobError(
+                f"{destination.store.uri} has no key column {field.name!r}. {choices(wanted, head.schema.names)}"
+            )
+        require_key_type(field)
+        key.append(field.name)
+    return tuple(dict.fromkeys(key))
+
+
+def _in_scratch(destination: Destination, scratch: Store, without: Sequence[str]) -> Destination:
+    columns = [
+        pair
+        for pair in zip(destination.schema, destination.filled_by, strict=True)
+        if pair[0].name not in without
+    ]
+    schema, filled_by = pa.schema(portable(field) for field, _ in columns), tuple(name for _, name in columns)
+    return Destination(scratch, schema, destination.partition, filled_by, False, destination.file_version)
+
+
+def _check(staging: Staging, staged: Table, key: tuple[str, ...]) -> None:
+    if staging.job.target.checks:
+        staging.check(staged)
+    if failures := staging.failures(staged, Checks(unique=key, not_null=key)):
+        raise JobError(
+            "\n".join(
+                [f"Each row needs a key ({', '.join(key)}) of its own, so nothing was published.", *failures]
+            )
+        )

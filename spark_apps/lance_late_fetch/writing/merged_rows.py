@@ -1,0 +1,59 @@
+"""Writes an upsert's staged rows again, with what they take over from the rows that they replace."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+from lance.fragment import RowIdSequence
+
+from lance_late_fetch.reading.assemble import Assembler, Lookup, Output
+from lance_late_fetch.reading.keys import NEW, OLD, ROW_ID
+from lance_late_fetch.reading.source import Table
+from lance_late_fetch.writing.destination import Destination
+from lance_late_fetch.writing.splice_plan import plan_splices
+from lance_late_fetch.writing.write_task import Staged, stage
+
+
+@dataclass(frozen=True)
+class MergedRows:
+    """A task. It gets the matches of the staged rows, those that replace a row first."""
+
+    outputs: tuple[Output, ...]
+    destination: Destination
+    keeps_row_ids: bool
+
+    @classmethod
+    def of(cls, staged: Table, old: Table, destination: Destination, *, may_splice: bool) -> "MergedRows":
+        """The columns that the staged rows lack are taken from the old ones."""
+        given = staged.open().schema.names
+        outputs = tuple(
+            Output(
+                field.with_nullable(True),
+                lookups=(
+                    Lookup(staged, field.name, NEW) if field.name in given else Lookup(old, field.name, OLD),
+                ),
+            )
+            for field in destination.schema
+        )
+        stored = {field.name: field for field in destination.schema}
+        spliced = plan_splices(outputs, stored, destination.file_version, stored)[0] if may_splice else {}
+        destination = replace(destination, filled_by=tuple(stored), spliced=spliced)
+        return cls(outputs, destination, old.open().has_stable_row_ids)
+
+    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Staged:
+        ids: list[pa.Array] = []
+
+        def noting_ids() -> Iterator[pa.RecordBatch]:
+            for batch in batches:
+                ids.append(batch[ROW_ID].drop_null())
+                yield batch
+
+        staged = stage(
+            noting_ids(), Assembler(self.outputs, tuple(self.destination.spliced)), self.destination
+        )
+        # Lance binds the ids to a fragment's first rows, and gives the others new ones.
+        left = pa.chunked_array(ids, pa.int64()).cast(pa.uint64())
+        for fragment in staged.fragments if self.keeps_row_ids else ():
+            own, left = left[: fragment.physical_rows], left[fragment.physical_rows :]
+            fragment.row_id_meta = RowIdSequence(own).to_inline_metadata() if len(own) else None
+        return staged

@@ -1,0 +1,118 @@
+"""Deletes beside other writers, and reverts."""
+
+import lance
+import pytest
+
+from lance_late_fetch import runner
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.job import revert_job
+from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.table.store import Store
+from tests.support import runs
+from tests.support.changes import delete, delete_job, staged, upsert, values, writers
+from tests.support.runs import ROWS, published
+from tests.support.without_spark import LocalLauncher
+
+
+@pytest.fixture
+def table(tmp_path):
+    return Store.at(lance.write_dataset(values("old", range(4)), tmp_path / "t", max_rows_per_file=2).uri)
+
+
+@pytest.mark.parametrize(
+    ("where", "checks", "error"),
+    [
+        ("true", None, "all 4 rows .* allow_empty"),
+        ("k > 0", Checks(max_rows=2), "chooses 3 rows, more than 2"),
+        ("k > 9", Checks(min_rows=1), "chooses 0 rows, fewer than 1"),
+        ("k = 1", Checks(unique="k"), "only the checks"),
+        (" ; ", None, "is empty"),
+    ],
+)
+def test_delete_that_is_refused_removes_nothing(table, where, checks, error):
+    with pytest.raises(JobError, match=error):
+        delete(table, where, checks=checks)
+    assert table.head().version == 1
+
+
+def test_delete_writes_no_data_file_and_only_a_removal_is_news(table):
+    files = table.list("data")
+    assert [delete(table, "WHERE k > 0;").is_news for _ in range(2)] == [True, False]
+    assert (writers(table), table.list("data")) == ([(0, "old")], files)
+
+
+@pytest.mark.parametrize(
+    ("other", "left"),
+    [
+        (lambda store: store.head().optimize.compact_files(), [0, 2, 3]),
+        (lambda store: store.head().update({"k": "1"}, "k = 3"), [0, 2]),
+        (lambda store: store.head().update({"k": "9"}, "k = 1"), [0, 2, 3, 9]),
+        (lambda store: store.head().delete("k = 0"), [2, 3]),
+        (lambda store: upsert(store, values("other", [1])), [0, 2, 3]),
+    ],
+    ids=["compaction", "update into it", "update out of it", "delete", "upsert"],
+)
+def test_delete_comes_after_a_writer_that_gets_in_first(table, before_commit, other, left):
+    before_commit(lambda: other(table), table.uri)
+    delete(table, "k = 1")
+    assert [key for key, _ in writers(table)] == left
+
+
+def test_append_during_a_delete_counts_as_after_it(table):
+    run = staged(table, delete_job(table, "k = 1"))
+    lance.write_dataset(values("other", [1]), table.uri, mode="append")
+    run.commit()
+    assert writers(table)[:2] == [(0, "old"), (1, "other")]
+
+
+@pytest.fixture
+def days(tmp_path):
+    """Version 2 has two good days, and then a bad run replaces the first."""
+    store = Store.at(str(tmp_path / "days"))
+    for writer, day in (("good", "a"), ("good", "b"), ("bad", "a"), ("newer", "b")):
+        published(store, writer, {"ds": day})
+    return store
+
+
+def revert(store, partition=runs.DAY_A, version=2, force=False):
+    return runner.run(
+        revert_job(store.table, partition, version, force=force), Credentials(), LocalLauncher()
+    )
+
+
+def test_revert_leaves_the_other_partitions_and_their_deletes(days):
+    delete(days, "ds = 'b' AND n = 0")
+    published(days, "empty", {"ds": "a"}, rows=0, target_options={"allow_empty": True})
+    revert(days)
+    assert runs.writers(days) == {("a", "good"): ROWS, ("b", "newer"): ROWS - 1}
+
+
+@pytest.mark.parametrize(
+    "remove", [delete, lambda store, where: store.head().delete(where)], ids=["ours", "Lance's"]
+)
+def test_revert_brings_deleted_rows_back_only_if_forced(days, remove):
+    remove(days, "ds = 'a' AND n = 0")
+    days.head().optimize.compact_files()
+    with pytest.raises(JobError, match="Version 5 .* has deleted rows of ds=a"):
+        revert(days)
+    assert revert(days, force=True).rows == ROWS
+
+
+def test_delete_during_a_revert_stops_it(days, before_commit):
+    before_commit(lambda: days.head().delete("ds = 'a' AND n = 0"), days.uri)
+    with pytest.raises(JobError, match="has deleted rows"):
+        revert(days)
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"version": 9}, "does not exist"),
+        ({"partition": {"ds": "c"}}, "no row with ds=c"),
+        ({"partition": {"day": "a"}}, "must have day"),
+    ],
+)
+def test_revert_of_nothing_is_refused(days, options, error):
+    with pytest.raises(JobError, match=error):
+        revert(days, **options)
