@@ -6,7 +6,9 @@ import lance
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from click.testing import CliRunner
 
+from airflow_lance.cli import main
 from lance_late_fetch import NewTable
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.modes import dynamic
@@ -83,6 +85,7 @@ def test_parquet_source_counts_by_its_files(engine, monkeypatch):
         patch.setattr("lance_late_fetch.runner.backfill.local_files_hash", lambda *_: None)
         assert backfill(engine, sql, "ab", **sources) == ""
     pq.write_table(pa.table({"id": [2]}), folder / "1.parquet")
+    assert "Out of date: ds=a; ds=b." in CliRunner().invoke(main, ["status", engine.target]).stdout
     assert (backfill(engine, sql, "ab", **sources), len(read(engine.target))) == ("ab", 3)
 
 

@@ -13,6 +13,7 @@ from airflow_lance.cli import main
 from lance_late_fetch.maintenance import maintain
 from lance_late_fetch.table import layout
 from lance_late_fetch.table.store import Store
+from tests.support.changes import delete
 from tests.support.days import COPY, UNSEEN, Days, clean, day, numbers
 
 ALL = range(4)
@@ -128,6 +129,34 @@ def test_secret_stays_out_of_the_receipt(tmp_path):
     days.query = type(COPY)(t="`ds` != 'hunter2'")
     days.backfill([0], query={"has_secrets": True})
     assert [path for path in tmp_path.rglob("*.json") if "hunter2" in path.read_text()] == []
+
+
+def states(uri, *options):
+    listed = json.loads(CliRunner().invoke(main, ["status", uri, "--json", *options]).stdout)["partitions"]
+    return {each["state"] for each in listed}
+
+
+def test_dropped_column_is_an_edit_even_if_it_is_added_again(days):
+    table = lance.dataset(days.target)
+    table.drop_columns(["v"])
+    table.add_columns(pa.field("v", pa.int64()))
+    assert (days.backfill(ALL), states(days.target)) == ([], {"edited"})
+
+
+def test_status_by_other_columns_credits_no_run(days):
+    assert (states(days.target, "--by", "n"), states(days.target, "--by", "ds", "--by", "n")) == (
+        {"unchecked"},
+        {"up to date"},
+    )
+
+
+def test_takedown_that_is_purged_runs_only_its_day_and_brings_no_row_back(days):
+    delete(Store.at(days.source), "n = 4")
+    delete(Store.at(days.target), "n = 0")
+    assert days.backfill(ALL) == [2]
+    for uri in (days.source, days.target):
+        maintain(Store.at(uri), compaction={}, update_indexes=True, keep_versions_for=None, purge=True)
+    assert (days.backfill(ALL), numbers(days.outcome.to_json()["edited"])) == ([], [0])
 
 
 @pytest.mark.parametrize("edit", ["some rows", "all rows", "an update"])

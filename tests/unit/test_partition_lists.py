@@ -9,6 +9,12 @@ from airflow.sdk import DAG
 from airflow_lance.launchers.settings import settings_hash
 from airflow_lance.operators import Exactly, LanceBackfillOperator, days, from_events
 from lance_late_fetch.errors import JobError
+from lance_late_fetch.spec.backfill import Backfill
+from lance_late_fetch.spec.job import Target
+from lance_late_fetch.spec.modes import ReplacePartition
+from lance_late_fetch.spec.pin import Pin
+from lance_late_fetch.spec.query import Query
+from lance_late_fetch.spec.table import TableRef
 
 THREE = [{"ds": f"2026-02-{day}"} for day in (27, 28)] + [{"ds": "2026-03-01"}]
 TEXTS = [each["ds"] for each in THREE]
@@ -35,7 +41,7 @@ def partitions(given, *events, **variables):
         {"ds": days("{{ first }}", " 2026-03-01T00:00:00+00:00")},
         {"ds": days(date(2026, 2, 27), datetime(2026, 3, 1, 23, tzinfo=UTC))},
         {"ds": "{{ first }} .. 2026-03-01"},
-        {"ds": [*TEXTS, TEXTS[0]]},
+        {"ds": [*TEXTS, TEXTS[0], f"{TEXTS[1]} "]},
         {"ds": ["2026-02-27..2026-02-28", "2026-03-01"]},
         {"ds": "{{ texts }}"},
         {"ds": "{{ texts | tojson }}"},
@@ -47,6 +53,21 @@ def partitions(given, *events, **variables):
 )
 def test_ways_to_name_three_days(given):
     assert partitions(given, first=TEXTS[0], texts=TEXTS, three=THREE) == THREE
+
+
+@pytest.mark.parametrize("ends", [["20260131", "20260201"], ["202512", "202601"], ["999", "1000"]])
+def test_range_between_compact_dates_has_only_dates(ends):
+    assert partitions({"ds": "..".join(ends)}) == [{"ds": end} for end in ends]
+
+
+def test_markers_are_found_in_any_letter_case_but_not_in_quotes():
+    query = Query({"t": Pin("/t", 1)}, "SELECT ':h' FROM t WHERE ds = :ds")
+    target = Target(TableRef("/o"), ReplacePartition())
+    backfill = Backfill(query, target, partitions=[{"DS": "a", "h": 1}])
+    assert (backfill.unused_columns, backfill.job_for(backfill.partitions[0]).query.parameters["ds"]) == (
+        ["h"],
+        "a",
+    )
 
 
 def test_several_columns_give_every_combination():
@@ -63,6 +84,9 @@ def test_several_columns_give_every_combination():
         ({"ds": "2026-01-01..2026-02-30"}, "Give a date"),
         ({"ds": "2026-01-01.."}, "Give a date"),
         ({"ds": "2026-01-01,2026-01-02"}, "each value on its own"),
+        ({"ds": "2026-01-01...2026-01-02"}, "FIRST..LAST"),
+        ({"ds": "2026/01/01..2026/01/02"}, "FIRST..LAST"),
+        ({"ds": "2026-1-1"}, "two digits"),
         ({"ds": days("0001-01-01", "9999-01-01")}, "up to 10,000"),
         ({"a": "1..9000", "b": "1..9000"}, "up to 10,000"),
         ({"ds": None}, "is None"),

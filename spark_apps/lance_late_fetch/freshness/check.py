@@ -31,7 +31,7 @@ class Published:
     entry: Entry
     #: False if a cleanup has erased the proof that no restore has undone that run.
     is_proven: bool
-    #: Whether something else has changed its rows since, such as a delete.
+    #: Whether something else has changed its rows since, such as a delete or a dropped column.
     is_edited: bool
     #: Source name → whether the rows that were read have changed. None if that cannot be told.
     inputs: dict[str, bool | None]
@@ -75,12 +75,16 @@ class Freshness:
             known = known if known and known.attempt_id == entry.receipt.attempt_id else None
             if standing := self._standing(history, rows, entry, known):
                 published, marks = self._with_inputs(history, Published(partition, *standing, {}), known)
+                columns = (
+                    known.columns if known else _columns(history, published.entry.receipt.target_version)
+                )
                 if published.is_proven:
                     changed = [name for name, has_changed in published.inputs.items() if has_changed]
                     self._checked[tag] = Checked(
-                        entry.receipt.attempt_id, history.mark, published.is_edited, marks, changed
+                        entry.receipt.attempt_id, history.mark, published.is_edited, marks, changed, columns
                     )
-                return published
+                has_lost_a_column = not set(columns) <= set(_columns(history))
+                return replace(published, is_edited=published.is_edited or has_lost_a_column)
         return None
 
     def save(self) -> None:
@@ -167,6 +171,12 @@ class Freshness:
                 }
             self._compared[key] = True if True in found else None if None in found else False
         return self._compared[key]
+
+
+def _columns(history: History, version: int | None = None) -> list[str]:
+    """Returns the columns of a version if it is still there, or else those of the head."""
+    layout = history.layout(version if version and history.is_readable(version) else history.head.version)
+    return [f"{number} {path[0]}" for number, (path, _) in layout.items() if len(path) == 1]
 
 
 def _rows_of(history: History, partition: PartitionText) -> Partition | None:

@@ -24,12 +24,19 @@ class Checked:
     sources: dict[str, Mark]
     #: The sources in which those rows have changed since.
     changed: list[str]
+    #: The target's columns when the partition was published, each by its id and name.
+    columns: list[str]
 
     @classmethod
     def from_json(cls, data: list[Any]) -> Self:
-        attempt_id, target, is_edited, sources, changed = data
+        attempt_id, target, is_edited, sources, changed, columns = data
         return cls(
-            attempt_id, Mark(*target), is_edited, {n: Mark(*mark) for n, mark in sources.items()}, changed
+            attempt_id,
+            Mark(*target),
+            is_edited,
+            {n: Mark(*mark) for n, mark in sources.items()},
+            changed,
+            columns,
         )
 
 

@@ -2,15 +2,20 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import cache
 
 import pyarrow as pa
 
 from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.freshness.check import Freshness, Published
+from lance_late_fetch.freshness.for_a_job import FilesHash
+from lance_late_fetch.reading.listings import local_files_hash
 from lance_late_fetch.reading.partition import Partitions, distinct_rows, partition_type
 from lance_late_fetch.reading.source import files_of
-from lance_late_fetch.spec.scope import PartitionScope
+from lance_late_fetch.spec.query import Parquet
+from lance_late_fetch.spec.scope import PartitionScope, covers
 from lance_late_fetch.spec.status import PartitionStatus, State, TableStatus
 from lance_late_fetch.spec.values import MOST_PARTITIONS, PartitionText, day_of, in_order_of_values
 from lance_late_fetch.table.columns import find_name
@@ -22,7 +27,7 @@ _MOST_LISTED = 10 * MOST_PARTITIONS
 def table_status(freshness: Freshness, columns: Sequence[str]) -> TableStatus:
     history = freshness.log.history
     assert history is not None
-    head, listed = history.head, []
+    head, listed, files_hash = history.head, [], cache(local_files_hash)
     with history.store.access("read"):
         names = sorted(_column(history, name) for name in columns)
         rows = _rows_by_partition(history, names) if names else {}
@@ -31,7 +36,7 @@ def table_status(freshness: Freshness, columns: Sequence[str]) -> TableStatus:
         for partition in in_order_of_values(partitions.values()):
             count, published = rows.get(tuple(partition.items()), 0), freshness.check(partition)
             if published or count:
-                listed.append(_status(partition, count, published))
+                listed.append(_status(partition, count, published, files_hash))
     size = files_of("", head.get_fragments()).bytes
     return TableStatus(
         history.store.uri,
@@ -65,9 +70,23 @@ def _rows_by_partition(history: History, columns: list[str]) -> dict[tuple[tuple
     return counts
 
 
-def _status(partition: PartitionText, rows: int, published: Published | None) -> PartitionStatus:
+def _status(
+    partition: PartitionText, rows: int, published: Published | None, files_hash: FilesHash
+) -> PartitionStatus:
     if published is None:
         return PartitionStatus(partition, rows, State.UNRECORDED)
+    if not covers(
+        published.entry.scope, PartitionScope(partition)
+    ):  # its runs have divided the table otherwise
+        return PartitionStatus(partition, rows, State.UNCHECKED)
+    files = {
+        name: source for name, source in published.entry.receipt.sources.items() if "files_hash" in source
+    }
+    for name, source in files.items():
+        now = files_hash(name, Parquet(source["uri"]))
+        published = replace(
+            published, inputs=published.inputs | {name: None if now is None else now != source["files_hash"]}
+        )
     state = {True: State.OUT_OF_DATE, False: State.UP_TO_DATE, None: State.UNCHECKED}[
         published.is_out_of_date
     ]

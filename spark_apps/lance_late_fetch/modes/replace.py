@@ -1,5 +1,6 @@
 """Replaces the rows of one partition by the result."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -14,6 +15,8 @@ from lance_late_fetch.spec.modes import ReplacePartition, WritesRows
 from lance_late_fetch.spec.scope import PartitionScope
 from lance_late_fetch.spec.values import PartitionValue
 from lance_late_fetch.table.store import Store
+
+logger = logging.getLogger(__name__)
 
 
 def prepare(mode: ReplacePartition, job: Job, sources: Mapping[str, Store], log: ReceiptLog) -> Job:
@@ -44,6 +47,16 @@ def replacement(mode: WritesRows, values: Mapping[str, PartitionValue], staging:
     )
     stores = {name: source.store for name, source in staging.sources.items()}
     requirements = [*in_order(staging.job, scope, stores), *own_reads(staging, destination.partition)]
+    if (
+        (name := staging.job.query.target_as)
+        and values
+        and not all(each.filters for each in staging.selections()[name])
+    ):
+        logger.warning(
+            "The query reads all of %s, the rows that it replaces too, so running it again may give other rows. "
+            "To leave those out, filter it by %s.",
+            *(name, " and ".join(values)),
+        )
     receipt = replace(staging.receipt(), partition=destination.partition.text)
     return RowChange(
         destination, staged, receipt, scope, requirements, remover, mode.allow_empty, staging.reads()

@@ -68,6 +68,8 @@ def run_partitions(
     """The driver's side. A partition is looked at only when its turn comes, because it may read those before it."""
     target, skipped = _Target(backfill, credentials, files_hash), dict[int, Skip]()
     total, seconds = len(backfill.partitions), list[float]()
+    for column in backfill.unused_columns:
+        log.warning("The query does not use :%s, outside quotes, so each value gets the same rows.", column)
     for at, why in target.pending(skipped):
         label, started = partition_label(target.text(at)), time.monotonic()
         if why:

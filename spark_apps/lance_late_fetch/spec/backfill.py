@@ -1,8 +1,10 @@
 """A backfill runs one query for many partitions, in order."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, Self
 
 from lance_late_fetch.errors import JobError
@@ -17,6 +19,8 @@ from lance_late_fetch.spec.values import (
     value_from_json,
     value_to_json,
 )
+
+_MARKER_OR_TEXT = re.compile(r"'(?:[^'\\]|\\.)*'|--.*|:(\w+)")
 
 
 class Skip(StrEnum):
@@ -46,12 +50,27 @@ class Backfill(Job):
                     f"Each partition's value is bound as :{column}, so leave that out of the parameters."
                 )
 
+    @property
+    def unused_columns(self) -> list[str]:
+        """The partition's columns whose values the SQL never uses."""
+        return [
+            column
+            for each in self.partitions[:1]
+            for column in each
+            if self.query.sql and not self._markers(column)
+        ]
+
+    def _markers(self, column: str) -> set[str]:
+        """Returns how the SQL spells a column's marker. Spark tells markers apart by letter case."""
+        return {name for name in _markers_in(self.query.sql or "") if name.lower() == column.lower()}
+
     def job_for(self, partition: Mapping[str, PartitionValue]) -> Job:
         mode = self.target.mode
         assert isinstance(mode, ReplacePartition)
         run_key = digest({"backfill": self.attempt.run_key, "partition": _partition_to_json(partition)})
+        spelled = {name: value for column, value in partition.items() for name in self._markers(column)}
         return Job(
-            replace(self.query, parameters={**self.query.parameters, **partition}),
+            replace(self.query, parameters={**self.query.parameters, **partition, **spelled}),
             replace(self.target, mode=replace(mode, partition=partition)),
             # All partitions have the backfill's place in the order.
             replace(
@@ -60,7 +79,7 @@ class Backfill(Job):
                 order_key=self.attempt.order_key or self.attempt.run_key,
             ),
             self.settings,
-            (0, 0),  # its driver is running already
+            size=(0, 0),  # its driver is running already
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -125,6 +144,11 @@ class Backfilled:
             if skipped := self.skipped_as(reason):
                 lines.append(f"Skipped {len(skipped):,} as {reason}: {partitions_label(skipped)}.")
         return "\n".join(lines)
+
+
+@lru_cache(1)
+def _markers_in(sql: str) -> set[str]:
+    return set(_MARKER_OR_TEXT.findall(sql))
 
 
 def job_from_json(data: Mapping[str, Any]) -> Job:

@@ -13,7 +13,8 @@ from lance_late_fetch.spec.values import MOST_PARTITIONS, PartitionValue, partit
 
 _RANGE = re.compile(r"\s*(\d{4}-[\d-]+|None|)\s*\.\.\s*(\d{4}-[\d-]+|None|)\s*")
 _NUMBERS = re.compile(r"\s*(\d+)\s*\.\.\s*(\d+)\s*")
-_SEVERAL_DATES = re.compile(r"\s*\d{4}-\d\d-\d\d([\s,;]+\d{4}-\d\d-\d\d)+[\s,;]*")
+_DATE = re.compile(r"(?<!\d)\d{4}[-/](\d\d?)[-/](\d\d?)(?!\d)")
+_COMPACT_DAYS = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])([0-3]\d)?")
 
 
 @dataclass
@@ -73,12 +74,18 @@ def _values(column: str, given: object) -> list[object]:
         if match := _RANGE.fullmatch(given):
             return list(Days(match[1], match[2]).values())
         if (match := _NUMBERS.fullmatch(given)) and int(match[1]) <= int(match[2]):
-            _require_few(int(match[2]) - int(match[1]) + 1)
-            return [str(number).zfill(len(match[1])) for number in range(int(match[1]), int(match[2]) + 1)]
-        if match or _SEVERAL_DATES.fullmatch(given):
+            return list(_numbers(match[1], match[2]))
+        if match or len(_DATE.findall(given)) > 1:
             raise JobError(
                 f"{given!r} is no value of {column!r}. Give a range as FIRST..LAST, or each value on its own."
             )
+        if day := _DATE.fullmatch(given.strip()):
+            if len(day[1] + day[2]) < len("MMDD"):
+                raise JobError(
+                    f"{given!r} would be another partition than the same day with two digits for month and day. Write "
+                    f"it so, or if it is meant, as Exactly({given!r}) ({column}:exactly=)."
+                )
+            return [given.strip()]
     if isinstance(given, set | frozenset):
         return sorted(given, key=str)
     if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
@@ -86,6 +93,17 @@ def _values(column: str, given: object) -> list[object]:
             value for each in itertools.islice(given, MOST_PARTITIONS + 1) for value in _values(column, each)
         ]
     return [given]
+
+
+def _numbers(first: str, last: str) -> list[str]:
+    """Returns a range of numbers. One between days or months, such as 20260131 or 202512, has only days or months."""
+    if len(first) == len(last) and all(map(_COMPACT_DAYS.fullmatch, (first, last))):
+        every_day = Days(
+            *(end if len(end) == len("YYYYMMDD") else f"{end}01" for end in (first, last))
+        ).values()
+        return list(dict.fromkeys(day.replace("-", "")[: len(first)] for day in every_day))
+    _require_few(int(last) - int(first) + 1)
+    return [str(number).zfill(len(first)) for number in range(int(first), int(last) + 1)]
 
 
 def _day(given: date | str) -> date:

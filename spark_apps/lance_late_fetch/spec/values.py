@@ -112,9 +112,12 @@ def partition_text(value: PartitionValue) -> str | None:
 
 def partition_label(partition: Mapping[str, str | None]) -> str:
     """Returns a partition as people read it, such as `ds=2026-01-03, lang=null`."""
-    return ", ".join(
-        f"{column}={'null' if text is None else text or repr('')}" for column, text in partition.items()
-    )
+
+    def shown(text: str | None) -> str:
+        is_plain = text and text != "null" and text.isprintable() and text == text.strip()
+        return "null" if text is None else text if is_plain else repr(text)
+
+    return ", ".join(f"{column}={shown(text)}" for column, text in partition.items())
 
 
 def partitions_label(partitions: Sequence[Mapping[str, str | None]]) -> str:
