@@ -219,7 +219,12 @@ def _delete_query(
 ) -> Query:
     if (where is None) == (where_file is None):
         raise click.UsageError("Give exactly one of --where and --where-file.")
-    parameters = dict(map(_typed, params, params.values()))
+    try:
+        parameters = dict(map(_typed, params, params.values()))
+    except JobError:  # its message has the value
+        raise JobError(
+            f"A --param has an unknown type, or a value that is not of its type: {', '.join(_TYPES)}."
+        ) from None
     condition = _read(where_file) if where_file else where or ""
     return rows_to_delete(condition, _sources(sources, pins, {}), parameters, trust_indexes)
 
@@ -321,9 +326,7 @@ publish_options = _grouped(
 query_options = _grouped(
     "query",
     _query,
-    pair_option(
-        "--source", "sources", metavar="NAME=URI", required=True, help="A Lance table, or *.parquet."
-    ),
+    pair_option("--source", "sources", metavar="NAME=URI", help="A Lance table, or *.parquet."),
     _pin_option,
     pair_option(
         "--since",

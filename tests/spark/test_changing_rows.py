@@ -61,6 +61,13 @@ def test_bad_keys_are_shown_and_checks_run(engine):
     assert Store.at(engine.target).open() is None
 
 
+def test_update_reads_only_its_target(engine):
+    lance.write_dataset(changes.values("old", [1, 2]), engine.target)
+    query = Query({}, "SELECT k, upper(writer) AS writer FROM old WHERE k = 2", target_as="old")
+    engine.publish(Job(query, Target(TableRef(engine.target), Upsert("k"))))
+    assert changes.writers(Store.at(engine.target)) == [(1, "old"), (2, "OLD")]
+
+
 def test_only_if_newer_and_a_late_retry(engine):
     sql = "SELECT t.* FROM t LEFT JOIN old USING (k) WHERE old.k IS NULL OR t.writer > old.writer"
     store = Store.at(engine.target)

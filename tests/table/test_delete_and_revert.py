@@ -1,13 +1,16 @@
 """Deletes beside other writers, and reverts."""
 
 import lance
+import pyarrow as pa
 import pytest
 
 from lance_late_fetch import runner
+from lance_late_fetch.changes.column_names import names_at
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.job import revert_job
 from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.table.history import History
 from lance_late_fetch.table.store import Store
 from tests.support import runs
 from tests.support.changes import delete, delete_job, staged, upsert, values, writers
@@ -116,3 +119,49 @@ def test_delete_during_a_revert_stops_it(days, before_commit):
 def test_revert_of_nothing_is_refused(days, options, error):
     with pytest.raises(JobError, match=error):
         revert(days, **options)
+
+
+def reuse_an_id(dataset):
+    dataset.drop_columns(["b"])
+    dataset.optimize.compact_files()
+    dataset.add_columns({"c": "'new'"})
+
+
+COLUMN_CHANGES = {
+    "renamed and cast": (
+        lambda d: (
+            d.alter_columns({"path": "a", "name": "c"}),
+            d.alter_columns({"path": "c", "data_type": pa.large_string()}),
+        ),
+        {"c": "a", "b": "b"},
+    ),
+    "dropped and added": (
+        lambda d: (d.drop_columns(["b"]), d.add_columns(pa.field("b", pa.string()))),
+        {"a": "a"},
+    ),
+    "its id is used again": (reuse_an_id, {"a": "a"}),
+    "overwritten in another order": (
+        lambda d: lance.write_dataset(d.to_table(["b", "a"]), d.uri, mode="overwrite"),
+        {"a": "a", "b": "b"},
+    ),
+    "renamed and restored": (
+        lambda d: (d.alter_columns({"path": "a", "name": "c"}), d.checkout_version(1).restore()),
+        {"a": "a", "b": "b"},
+    ),
+    "renamed behind a cleanup": (
+        lambda d: (
+            d.alter_columns({"path": "a", "name": "c"}),
+            d.delete("b = 'x'"),
+            d.cleanup_old_versions(versions=[2]),
+        ),
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("change", COLUMN_CHANGES)
+def test_columns_are_followed_back(tmp_path, change):
+    apply, expected = COLUMN_CHANGES[change]
+    apply(lance.write_dataset(pa.table({"a": ["x", "y"], "b": ["x", "y"]}), tmp_path, max_rows_per_file=1))
+    store = Store.at(str(tmp_path))
+    assert names_at(History(store, store.head()), 1) == expected

@@ -171,6 +171,40 @@ def test_indexes_are_created_once_and_a_purge_builds_them_anew(local):
     assert head.count_rows("k = 'kept8'") == 1
 
 
+def test_full_text_index_keeps_its_settings(local):
+    dataset = write(local, pa.table({"v": ["the", "x" * 64, "cat", VALUE]}))
+    dataset.create_scalar_index("v", "INVERTED", max_token_length=None, custom_stop_words=["cat"])
+    dataset.delete(f"v = '{VALUE}'")
+    purge(local)
+    assert [len(local.head().to_table(full_text_query=word)) for word in ("the", "x" * 64, "cat")] == [
+        1,
+        1,
+        0,
+    ]
+
+
+def test_nested_and_multivector_indexes_stay(local):
+    vectors = pa.FixedSizeListArray.from_arrays(np.random.default_rng(0).random(900 * 8, np.float32), 8)
+    several = pa.ListArray.from_arrays(
+        np.arange(301).clip(max=100) * 9, vectors, mask=pa.array(np.arange(300) >= 100)
+    )
+    dataset = write(
+        local,
+        pa.table({"m": pa.StructArray.from_arrays([vectors[:300]], ["e"]), "several": several}),
+        max_rows_per_file=300,
+    )
+    for column in ("m.e", "several"):
+        dataset.create_index(column, "IVF_FLAT", metric="cosine", num_partitions=1)
+    dataset.delete("_rowid = 0")
+    assert len(purge(local).indexes) == 2
+
+
+def test_branch_with_commits_of_its_own_is_named(local):
+    lance.write_dataset(rows(), write(local, rows(10)).create_branch("trial", 1), mode="append")
+    with pytest.raises(JobError, match="The branch trial has commits"):
+        purge(local)
+
+
 def test_index_that_cannot_be_made(local):
     write(local, pa.table({"array": [[0.5]], "few": pa.array([[0.5]], pa.list_(pa.float32(), 1))}))
     for index, error in (

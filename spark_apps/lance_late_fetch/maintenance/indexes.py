@@ -7,10 +7,11 @@ from typing import Any
 
 import lance
 import pyarrow as pa
+import pyarrow.compute as pc
 from lance.indices import IndexConfig
 
 from lance_late_fetch.errors import STORE_ERRORS, JobError, TransientError, brief, choices
-from lance_late_fetch.spec.maintenance import VECTOR_INDEXES, Index
+from lance_late_fetch.spec.maintenance import SCALAR_INDEXES, VECTOR_INDEXES, Index
 from lance_late_fetch.table import lance_errors
 from lance_late_fetch.table.columns import find_name
 from lance_late_fetch.table.rounds import despite_conflicts
@@ -34,6 +35,11 @@ def create_missing(store: Store, indexes: Sequence[Index]) -> list[str]:
         despite_conflicts(store, "create an index of", partial(_create, store, index)) for index in indexes
     )
     return list(filter(None, names))
+
+
+def not_rebuildable(dataset: lance.LanceDataset) -> list[str]:
+    known = set(map(_family, (*SCALAR_INDEXES, *VECTOR_INDEXES)))
+    return [index.name for index in _described(dataset) if _family(index.index_type) not in known]
 
 
 def rebuild_all(store: Store) -> None:
@@ -82,7 +88,7 @@ def _create(store: Store, index: Index) -> str | None:
     try:
         if kind not in VECTOR_INDEXES:
             dataset.create_scalar_index(f"`{field.name}`", kind, **options)  # type: ignore[arg-type]
-        elif _vectors(dataset, field.name) < _FEWEST_VECTORS:
+        elif not _has_enough_vectors(dataset, f"`{field.name}`"):
             log.warning(
                 "The index %s is not created yet, because it needs %s vectors.", name, _FEWEST_VECTORS
             )
@@ -106,12 +112,17 @@ def _create(store: Store, index: Index) -> str | None:
 
 def _rebuild(store: Store, index: Any) -> None:
     dataset, (column, *_) = store.head(), index.field_names
-    if _family(index.index_type) != "IVF":
-        config = IndexConfig(
-            index.index_type.lower(), {k: v for k, v in index.details.items() if v is not None}
+    if (family := _family(index.index_type)) != "IVF":
+        # Only its statistics have all the settings of a full-text index.
+        settings = (
+            dataset.stats.index_stats(index.name)["indices"][0]["params"]
+            if family == "INVERTED"
+            else index.details
         )
-        dataset.create_scalar_index(column, config, index.name, replace=True)
-    elif _vectors(dataset, column) >= _FEWEST_VECTORS:
+        dataset.create_scalar_index(
+            column, IndexConfig(index.index_type.lower(), settings), index.name, replace=True
+        )
+    elif _has_enough_vectors(dataset, column):
         dataset.optimize.optimize_indices(index_names=[index.name], retrain=True)
     else:
         log.warning("Dropping the index %s, because too few vectors are left to build it anew.", index.name)
@@ -131,5 +142,9 @@ def _family(kind: str) -> str:
     return "IVF" if kind.startswith("IVF") else kind.upper().replace("_", "")
 
 
-def _vectors(dataset: lance.LanceDataset, column: str) -> int:
-    return int(dataset.count_rows(f"`{column.strip('`')}` IS NOT NULL"))
+def _has_enough_vectors(dataset: lance.LanceDataset, path: str) -> bool:
+    (column,) = dataset.to_table(
+        {"v": path}, f"{path} IS NOT NULL", limit=_FEWEST_VECTORS, use_scalar_index=False
+    ).columns
+    is_multivector = pa.types.is_list(column.type)
+    return len(pc.list_flatten(column) if is_multivector else column) >= _FEWEST_VECTORS

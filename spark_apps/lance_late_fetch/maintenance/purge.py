@@ -10,12 +10,12 @@ import lance
 import pyarrow as pa
 from lance.fragment import FragmentMetadata
 
-from lance_late_fetch.arrow.types import walk
+from lance_late_fetch.arrow.types import has_blob, walk
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.maintenance.cleanup import remove_versions
 from lance_late_fetch.maintenance.compaction import rewrite
 from lance_late_fetch.maintenance.dictionaries import drop_unused_entries
-from lance_late_fetch.maintenance.indexes import rebuild_all
+from lance_late_fetch.maintenance.indexes import not_rebuildable, rebuild_all
 from lance_late_fetch.maintenance.side_files import erase_values
 from lance_late_fetch.table import layout
 from lance_late_fetch.table.effects import Commit, Effect
@@ -133,6 +133,12 @@ def _may_quote_values(commit: Commit | None) -> bool:
 
 
 def _keepers(history: History) -> Iterator[str]:
+    for name, branch in history.head.branches.list().items():
+        if (
+            branch["parent_branch"]
+            or history.head.checkout_version((name, None)).version > branch["parent_version"]
+        ):
+            yield f"The branch {name} has commits of its own, which may have deleted rows. Remove it."
     for name, version in protectors(history.head).items():
         if not _has_only_live_values(history, version):
             yield f"{name} keeps version {version}, which may have deleted rows. Remove it, or wait until it expires."
@@ -158,11 +164,13 @@ def _out_of_reach(history: History, paths: list[str]) -> Iterator[str]:
         yield f"It has a write-ahead log in {_WRITE_AHEAD_LOG}. {way_out}"
     if any(fragment.overlays for fragment in history.fragments(head.version)):
         yield f"It has overlay files, which Lance has not released yet. {way_out}"
+    is_legacy = head.data_storage_version == "0.1"
     for field in head.schema:
-        if any(pa.types.is_dictionary(each.type) for each in walk(field)) and (
-            field.type.num_fields or head.data_storage_version == "0.1"
-        ):
-            yield f"The dictionary in {field.name!r} is nested or of file version 0.1, and cannot be rebuilt. {way_out}"
+        has_dictionary = any(pa.types.is_dictionary(each.type) for each in walk(field))
+        if (has_dictionary and field.type.num_fields) or (is_legacy and (has_dictionary or has_blob(field))):
+            yield f"Column {field.name!r} cannot be rewritten value by value. {way_out}"
+    for name in not_rebuildable(head):
+        yield f"The index {name} is of a type that cannot be built anew. Drop it, purge, and create it again."
 
 
 def _refuse(store: Store, obstacles: list[str]) -> None:

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import lance
-
 from lance_late_fetch.changes.changed_rows import count_in
+from lance_late_fetch.changes.column_names import names_at
 from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.commit.requirements import in_order
 from lance_late_fetch.errors import JobError, choices
@@ -21,6 +20,8 @@ from lance_late_fetch.spec.values import partition_label
 from lance_late_fetch.table.effects import Effect
 from lance_late_fetch.table.history import History, Step
 from lance_late_fetch.table.store import Store
+
+_BY_HAND = "Copy them to another table, with a pin of that version and a query, and replace the partition from there."
 
 
 def prepare(mode: Revert, job: Job, sources: Mapping[str, Store], log: ReceiptLog) -> Job:
@@ -45,11 +46,16 @@ def prepare(mode: Revert, job: Job, sources: Mapping[str, Store], log: ReceiptLo
             f"{store.uri} has no row with {partition_label(partition.text)}, now or at version {pin.version}."
         )
     _NoDeleteSince(pin.version, partition, mode.force).check(log)
+    names = log.history and names_at(log.history, pin.version)
+    if not names or any(names.get(column) != column for column in partition.columns):
+        raise JobError(
+            f"The columns of {store.uri} cannot be followed back to version {pin.version}. {_BY_HAND}"
+        )
     tests = [
         f"{quoted(column)} = :p{at}" if value.is_valid else f"{quoted(column)} IS NULL"
         for at, (column, value) in enumerate(partition.values.items())
     ]
-    columns = ", ".join(f"{quoted(then)} AS {quoted(now)}" for now, then in _names_then(head, old).items())
+    columns = ", ".join(f"{quoted(then)} AS {quoted(now)}" for now, then in names.items())
     query = replace(
         job.query,
         sql=f"SELECT {columns} FROM {name} WHERE {' AND '.join(tests)}",
@@ -62,7 +68,10 @@ def prepare(mode: Revert, job: Job, sources: Mapping[str, Store], log: ReceiptLo
 
 def stage(mode: Revert, staging: Staging) -> RowChange:
     ((name, old),) = staging.sources.items()
-    destination, _ = match_rows(staging, mode, mode.partition)
+    try:
+        destination, _ = match_rows(staging, mode, mode.partition)
+    except JobError as error:
+        raise JobError(f"The old rows do not fit today's columns. {_BY_HAND} ({error})") from None
     partition, staged = destination.partition, write_rows(staging, destination, None)
     receipt, scope = replace(staging.receipt(), partition=partition.text), PartitionScope(partition.text)
     with old.store.access("read"):
@@ -76,14 +85,6 @@ def stage(mode: Revert, staging: Staging) -> RowChange:
     ]
     remover = remover_for(staging, destination, partition)
     return RowChange(destination, staged, receipt, scope, requirements, remover, allow_empty=True)
-
-
-def _names_then(head: lance.LanceDataset, old: lance.LanceDataset) -> dict[str, str]:
-    """Returns the name that each of today's columns had. A renamed column keeps its id, and a cast one its name."""
-    then = {field.id(): field.name() for field in old.lance_schema.fields()}
-    now = {field.id(): field.name() for field in head.lance_schema.fields()}
-    gone = {name for number, name in then.items() if number not in now}
-    return {name: then.get(number, name) for number, name in now.items() if number in then or name in gone}
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,8 @@ def _message(error: Exception, query: Query) -> str:
             for each in (given if isinstance(given, list) else [given])
         ]
         return redact(text, [value for value in values if len(value) >= _SHORTEST_VALUE])
-    known = [*_ERROR_CLASS.findall(text)[:1], *_SUGGESTION.findall(text)[:1]] or [type(error).__name__]
+    known = [*_ERROR_CLASS.findall(text)[:1], *_SUGGESTION.findall(text)[:1]]
     return (
-        f"Spark cannot run the delete: {' '.join(known)}. Its message is withheld, because it may quote the condition. "
+        f"{' '.join(['Spark cannot run the delete', *known])}. Its message is withheld, because it may quote the condition. "
         "To see it, try the condition in a SELECT with `airflow-lance explain`."
     )

@@ -12,8 +12,8 @@ KEEP_VERSIONS_FOR = timedelta(days=14)
 #: Lance takes a file that no version refers to for abandoned at this age, and so do we.
 ABANDONED_AFTER = timedelta(days=7)
 VECTOR_INDEXES = ("IVF_PQ", "IVF_FLAT", "IVF_SQ", "IVF_RQ", "IVF_HNSW_PQ", "IVF_HNSW_FLAT", "IVF_HNSW_SQ")
+SCALAR_INDEXES = ("BTREE", "BITMAP", "LABEL_LIST", "INVERTED", "NGRAM", "ZONEMAP", "BLOOMFILTER")
 
-_SCALAR_INDEXES = ("BTREE", "BITMAP", "LABEL_LIST", "INVERTED", "NGRAM", "ZONEMAP", "BLOOMFILTER")
 _OTHER_NAMES = {"FTS": "INVERTED", "FULL_TEXT": "INVERTED", "VECTOR": "IVF_PQ", "SCALAR": "BTREE"}
 
 
@@ -36,7 +36,7 @@ class Index:
         if self.index_type is not None:
             kind = self.index_type.strip().upper().replace("-", "_")
             object.__setattr__(self, "index_type", kind := _OTHER_NAMES.get(kind, kind))
-            if kind not in (known := (*_SCALAR_INDEXES, *VECTOR_INDEXES)):
+            if kind not in (known := (*SCALAR_INDEXES, *VECTOR_INDEXES)):
                 raise JobError(f"There is no index of type {kind!r}. {choices(kind, (*known, 'FTS'))}")
 
     @classmethod

@@ -64,7 +64,7 @@ class Query:
                 object.__setattr__(self, name, checked_name(getattr(self, name), name))
         if self.read_columns and not self.transform:
             raise JobError("read_columns names the columns that a transform gets, and this job has none.")
-        if not self.sources and self.frame is None and self.where is None:
+        if not self.sources and self.frame is None and not self.target_as:
             raise JobError("The job has no source. Name at least one table.")
         tables = [*self.sources, *filter(None, [self.target_as])]
         if len({name.lower() for name in tables}) < len(tables):
