@@ -1,0 +1,83 @@
+"""Times an upsert of 1% of the rows beside Lance's own, and deduplicates in place: `python -m benchmarks.upsert`."""
+
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import click
+import lance
+import numpy as np
+
+from benchmarks import data, slow_s3
+from benchmarks.processes import AIRFLOW_LANCE, timed, wait_for_class_archive
+
+_MERGE = """import lance, sys
+merge = lance.dataset(sys.argv[2]).merge_insert("id").when_matched_update_all().when_not_matched_insert_all()
+merge.execute(lance.dataset(sys.argv[1]).scanner().to_reader())"""
+_DUPLICATES = "row_number() OVER (PARTITION BY url ORDER BY score DESC) > 1"
+
+
+@click.command()
+@click.option("--gb", default=4.0, show_default=True, help="The size of the table's heavy values.")
+@click.option("--rounds", default=3, show_default=True)
+@click.option("--folder", type=Path, default=data.FOLDER, help="Keeps the tables.")
+def main(gb: float, rounds: int, folder: Path) -> None:
+    wait_for_class_archive()
+    original = data.tables(folder, "crawl", gb, data.DEBIAN_PAGES) / "t.lance"
+    rows, size, seconds = lance.dataset(original).count_rows(), _size(original), defaultdict(list)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        new, target = f"{scratch}/new", Path(scratch, "target")
+        changed = lance.dataset(original).take(
+            np.sort(np.random.default_rng(0).choice(rows, rows // 100, False))
+        )
+        lance.write_dataset(changed.set_column(3, "score", [[-1.0] * len(changed)]), new)
+        query = ["--source", f"new={new}", "--sql", "SELECT * FROM new"]
+        ways = {
+            "upsert": [*AIRFLOW_LANCE, "upsert", *query, "--key", "id", "--target", str(target)],
+            "merge_insert": [sys.executable, "-c", _MERGE, new, str(target)],
+        }
+        written = {}
+        for way in [*ways] * rounds:
+            _link(original, target)
+            seconds[way].append(timed(ways[way], {})[0])
+            written[way], result = _size(target) - size, lance.dataset(target)
+            if (result.count_rows(), result.count_rows("score = -1")) != (rows, len(changed)):
+                raise AssertionError(f"{way} has left the wrong rows")
+        for way, times in seconds.items():
+            spread = f"{statistics.median(times):.1f} s ({min(times):.1f} to {max(times):.1f})"
+            click.echo(
+                f"{way} of {len(changed):,} rows: {spread}; it wrote {written[way] / size:.2%} of the table"
+            )
+
+        _link(original, target)
+        with slow_s3.serving(Path(scratch), 0) as s3:
+            environment = {key.upper(): value for key, value in s3.storage_options.items()} | {
+                "AWS_ALLOW_HTTP": "true"
+            }
+            took, _ = timed(
+                [*AIRFLOW_LANCE, "delete", f"{slow_s3.BUCKET}/target", "--where", _DUPLICATES], environment
+            )
+        click.echo(
+            f"Deduplicating in place, on S3: {took:.1f} s; {lance.dataset(target).count_rows():,} of {rows:,} rows stay; "
+            f"it read {sum(s3.answers) / size:.2%} of the table, and wrote {_size(target / 'data') - _size(original / 'data')} "
+            "bytes of data files"
+        )
+
+
+def _link(original: Path, copy: Path) -> None:
+    """Copies a table without copying its data files, which never change."""
+    shutil.rmtree(copy, ignore_errors=True)
+    shutil.copytree(original, copy, ignore=shutil.ignore_patterns("data"))
+    shutil.copytree(original / "data", copy / "data", copy_function=os.link)
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+if __name__ == "__main__":
+    main()
