@@ -61,10 +61,10 @@ def main(gb: float, rounds: int, folder: Path) -> None:
             took, _ = timed(
                 [*AIRFLOW_LANCE, "delete", f"{slow_s3.BUCKET}/target", "--where", _DUPLICATES], environment
             )
+        kept, added = lance.dataset(target).count_rows(), _size(target / "data") - _size(original / "data")
         click.echo(
-            f"Deduplicating in place, on S3: {took:.1f} s; {lance.dataset(target).count_rows():,} of {rows:,} rows stay; "
-            f"it read {sum(s3.answers) / size:.2%} of the table, and wrote {_size(target / 'data') - _size(original / 'data')} "
-            "bytes of data files"
+            f"Deduplicating in place, on S3: {took:.1f} s; {kept:,} of {rows:,} rows stay; it read "
+            f"{sum(s3.answers) / size:.2%} of the table, and wrote {added} bytes of data files"
         )
 
 

@@ -114,11 +114,8 @@ def _rebuild(store: Store, index: Any) -> None:
     dataset, (column, *_) = store.head(), index.field_names
     if (family := _family(index.index_type)) != "IVF":
         # Only its statistics have all the settings of a full-text index.
-        settings = (
-            dataset.stats.index_stats(index.name)["indices"][0]["params"]
-            if family == "INVERTED"
-            else index.details
-        )
+        more = dataset.stats.index_stats(index.name)["indices"][0]["params"] if family == "INVERTED" else {}
+        settings = index.details | more
         dataset.create_scalar_index(
             column, IndexConfig(index.index_type.lower(), settings), index.name, replace=True
         )

@@ -47,6 +47,6 @@ def _message(error: Exception, query: Query) -> str:
         return redact(text, [value for value in values if len(value) >= _SHORTEST_VALUE])
     known = [*_ERROR_CLASS.findall(text)[:1], *_SUGGESTION.findall(text)[:1]]
     return (
-        f"{' '.join(['Spark cannot run the delete', *known])}. Its message is withheld, because it may quote the condition. "
-        "To see it, try the condition in a SELECT with `airflow-lance explain`."
+        f"{' '.join(['Spark cannot run the delete', *known])}. Its message is withheld, because it may quote "
+        "the condition. To see it, try the condition in a SELECT with `airflow-lance explain`."
     )
