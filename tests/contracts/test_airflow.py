@@ -15,6 +15,7 @@ from tests.support.tasks import connect
 OF_THE_HOOK = {
     *("_py_files", "_connection", "_properties_file", "_conf", "_submit_sp", "_env_vars", "_env", "_verbose"),
     *(
+        "_driver_class_path",
         "_get_spark_binary_path",
         "_build_spark_common_args",
         "_process_spark_submit_log",

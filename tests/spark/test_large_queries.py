@@ -17,6 +17,7 @@ def calls(monkeypatch):
     return counted
 
 
+@pytest.mark.slow
 def test_union_of_500_branches(engine, tmp_path):
     branches, source = [f"SELECT id, html FROM t WHERE id = {n}" for n in range(500)], crawl(tmp_path / "t")
     assert engine.explain(" UNION ALL ".join(branches), t=source).late_columns == ["t.html"]

@@ -3,11 +3,14 @@
 import json
 import shlex
 
+import pytest
+
 from tests.support.days import FIRST_SEEN, day, first_seen_by_duckdb, numbers
 from tests.support.engine import crawl, read, rows
 from tests.support.services import airflow_lance
 
 
+@pytest.mark.slow
 def test_command_line(tmp_path):
     source = crawl(tmp_path / "t", [day(0), day(1), day(2)], 30)
     command = ["backfill", "--source", "t=t", "--target", "out", "--target-as", "seen", "--sql", FIRST_SEEN]

@@ -92,6 +92,7 @@ def test_bad_arguments(tmp_path, monkeypatch, arguments, message):
     assert message in result.stderr
 
 
+@pytest.mark.slow
 def test_demo_leaves_the_users_airflow_alone(tmp_path):
     (tmp_path / "files").mkdir()
     for number in range(30):

@@ -29,6 +29,7 @@ def test_command_line_example(tmp_path):
     assert lance.dataset(tmp_path / "top.lance").count_rows() == 3
 
 
+@pytest.mark.slow
 def test_first_dag_and_the_pages_that_build_on_it(tmp_path):
     later = {"new-data": "pages_per_url", "operations": "maintain_tables", "backfills": "first_seen"}
     script = examples("docs/first-dag.md", "sh") + examples("docs/new-data.md", "sh") * 2

@@ -62,6 +62,7 @@ def test_crawl_is_filtered_deduplicated_turned_to_text_and_checked(lake):
     }
 
 
+@pytest.mark.slow
 def test_embedding_backfill_lets_a_vector_search_find_the_page(lake):
     crawl, model = lance.dataset(lake("lance_daily_embeddings") / "crawl.lance"), Embed()
     assert crawl.to_table(["id"], "embedding IS NULL")["id"].to_pylist() == [6]

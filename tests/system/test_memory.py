@@ -38,6 +38,7 @@ def test_3000_strings_of_1_mb_in_one_fragment(scratch):
     assert rows == [{"id": n, "size": 1_000_000, "end": f"{n:04}"} for n in range(3000)]
 
 
+@pytest.mark.slow
 def test_500_blobs_of_10_mb(scratch):
     source = written(
         scratch / "t", lance.blob_field("value"), 500, lambda n: lance.blob_array([b"%04d" % n * 2_500_000])
@@ -47,6 +48,7 @@ def test_500_blobs_of_10_mb(scratch):
     assert [(blob.size(), blob.read(4)) for blob in blobs] == [(10_000_000, b"%04d" % n) for n in range(500)]
 
 
+@pytest.mark.slow
 def test_values_from_10_bytes_to_200_mb(scratch):
     source = write_mixed(scratch / "t", 2)
     with pytest.raises(JobError, match="t.value in Spark, but at 200.0 MB it is over the 53.7 MB"):

@@ -226,6 +226,7 @@ def test_connection_form_saves_a_working_connection(airflow, s3_endpoint, tmp_pa
 DAYS = int(os.environ.get("LANCE_TEST_DAYS", "12"))
 
 
+@pytest.mark.slow
 def test_killed_three_times_it_equals_duckdb_and_announces_every_day(airflow, tmp_path):
     source, target = str(tmp_path / "crawl"), str(airflow.home / "first_seen.lance")
     for number in range(DAYS):
