@@ -66,6 +66,7 @@ def _diagnose(error: PySparkException | Py4JJavaError) -> LateFetchError:
         (state and state[1] in _FAULT_OF_THE_JOB)
         or "[CANNOT_READ_FILE_FOOTER]" in text
         or "is not a Parquet file" in text
+        or "RuntimeException: Spark cannot read column" in text  # Spark 3.5 gives raise_error no SQLSTATE
     )
     kind = JobError if is_final else TransientError
     return kind(f"The Spark job failed: {message}")
