@@ -55,7 +55,7 @@ def pytest_collection_modifyitems(config, items):
         is_on_s3 = "s3_endpoint" in item.fixturenames or (
             hasattr(item, "callspec") and item.callspec.params.get("store") == "s3"
         )
-        return not is_on_s3 and "spark" not in item.fixturenames
+        return not is_on_s3 and "spark" not in item.fixturenames and not item.get_closest_marker("long")
 
     def is_chosen(item):
         is_slow = item.get_closest_marker("slow") is not None

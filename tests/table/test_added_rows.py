@@ -51,6 +51,7 @@ STEPS = ["append", "append", "compact", "compact", "delete", "insert", "index", 
 @stable_or_not
 @settings(max_examples=30)
 @given(steps=st.lists(st.tuples(st.sampled_from(STEPS), st.integers(2, 9)), min_size=3, max_size=12))
+@pytest.mark.long
 def test_any_history_gives_the_added_rows_or_a_refusal(tmp_path_factory, stable, steps):
     dataset = table(tmp_path_factory.mktemp("t"), stable, max_rows_per_file=4)
     born, moved = dict.fromkeys(range(10), 1), []

@@ -323,6 +323,7 @@ def test_target_that_is_a_source_must_not_have_changed(mixed, before_commit, cha
     assert (("a", "new") in writers(mixed)) != is_refused
 
 
+@pytest.mark.long
 def test_receipts_stay_out_of_the_manifest_and_survive_cleanup(tmp_path):
     store = Store.at(str(tmp_path / "t"))
     published(store, "old", A)

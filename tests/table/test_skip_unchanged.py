@@ -216,6 +216,7 @@ def test_record_only_saves_work(days, tmp_path, damage):
 
 
 @pytest.mark.parametrize("cleanup", ["all but two weeks", "all but the latest", "maintenance"])
+@pytest.mark.long
 def test_quarter_recomputes_only_its_late_days(tmp_path, cleanup, share):
     days, late, recomputed = Days(tmp_path), {20: 3, 48: 46, 85: 31}, []
     length = share(91) if cleanup == "all but two weeks" else 22
@@ -277,6 +278,7 @@ def check_history(folder, seed):
     return skipped
 
 
+@pytest.mark.long
 def test_any_history_leaves_what_a_full_backfill_leaves(tmp_path, share):
     assert sum(check_history(tmp_path / str(seed), seed) for seed in range(share(8))) > share(20)
 
