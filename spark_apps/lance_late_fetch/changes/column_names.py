@@ -10,7 +10,7 @@ def names_at(history: History, version: int) -> dict[str, str] | None:
     Lance gives a dropped column's id and name to new ones, so the two ends alone do not tell.
     """
     later = history.head.version
-    names = {name: name for name in _columns(history, later).values()}
+    names = {name: name for name in history.columns(later).values()}
     steps = [(step.before, step.effect) for step in history.steps(version) if step.before >= version]
     has_gap = False
     for earlier, effect in [*steps, (version, Effect.UNKNOWN)]:
@@ -19,7 +19,7 @@ def names_at(history: History, version: int) -> dict[str, str] | None:
         if not history.is_readable(earlier):
             has_gap = True
             continue
-        before, after = _columns(history, earlier), _columns(history, later)
+        before, after = history.columns(earlier), history.columns(later)
         if effect is Effect.OVERWRITTEN and not has_gap:
             former = {name: name for name in before.values()}
         elif has_gap or (effect is Effect.UNKNOWN and later - earlier > 1):
@@ -35,7 +35,3 @@ def names_at(history: History, version: int) -> dict[str, str] | None:
         names = {now: former[then] for now, then in names.items() if then in former}
         later, has_gap = earlier, False
     return names
-
-
-def _columns(history: History, version: int) -> dict[int, str]:
-    return {number: path[0] for number, (path, _) in history.layout(version).items() if len(path) == 1}

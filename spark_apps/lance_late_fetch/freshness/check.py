@@ -175,8 +175,8 @@ class Freshness:
 
 def _columns(history: History, version: int | None = None) -> list[str]:
     """Returns the columns of a version if it is still there, or else those of the head."""
-    layout = history.layout(version if version and history.is_readable(version) else history.head.version)
-    return [f"{number} {path[0]}" for number, (path, _) in layout.items() if len(path) == 1]
+    columns = history.columns(version if version and history.is_readable(version) else history.head.version)
+    return [f"{number} {name}" for number, name in columns.items()]
 
 
 def _rows_of(history: History, partition: PartitionText) -> Partition | None:

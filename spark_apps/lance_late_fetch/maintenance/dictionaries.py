@@ -14,10 +14,9 @@ from lance_late_fetch.arrow.cast import conform_column
 from lance_late_fetch.reading.addresses import live_offsets
 from lance_late_fetch.table import layout
 from lance_late_fetch.table.effects import KEEPS_ROWS_PROPERTY
+from lance_late_fetch.table.fields import DROPPED_FIELD
 from lance_late_fetch.table.store import Store
 
-#: Lance's mark for a field whose values another file has taken over.
-_REPLACED = -2
 _LARGEST_BATCH_ROWS = 1 << 16
 
 
@@ -62,6 +61,6 @@ def _with_new_file(
         store.files.upload_file(local.name, layout.data_file(name))
     metadata, new = fragment.metadata, DataFile.create(head, name)
     for file in metadata.files:
-        file.fields = [_REPLACED if number in new.fields else number for number in file.fields]
-    metadata.files = [*(file for file in metadata.files if set(file.fields) != {_REPLACED}), new]
+        file.fields = [DROPPED_FIELD if number in new.fields else number for number in file.fields]
+    metadata.files = [*(file for file in metadata.files if set(file.fields) != {DROPPED_FIELD}), new]
     return metadata

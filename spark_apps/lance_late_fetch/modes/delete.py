@@ -20,7 +20,7 @@ from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.scope import RowsScope
 from lance_late_fetch.table.effects import Effect
-from lance_late_fetch.table.fragments import fragments_of, state_of
+from lance_late_fetch.table.fragments import ids_by_state
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.removal import Planned, plan_addresses, removal_of
 
@@ -70,9 +70,7 @@ class Deletion:
     stable_row_ids = False
 
     def build(self, head: lance.LanceDataset | None) -> lance.LanceOperation.Update:
-        states = (
-            {state_of(fragment): fragment.id for fragment in fragments_of(head)} if head is not None else {}
-        )
+        states = ids_by_state(head) if head is not None else {}
         if head is None or not self.planned.keys() <= states.keys():
             raise ComputeAgain("Fragments with rows to delete have changed.")
         removal = removal_of({state: states[state] for state in self.planned}, self.planned)

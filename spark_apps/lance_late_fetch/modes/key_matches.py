@@ -11,7 +11,7 @@ from lance_late_fetch.modes.staging import Staging
 from lance_late_fetch.reading.keys import KeyScan
 from lance_late_fetch.reading.source import Table
 from lance_late_fetch.spec.receipt_formats import Entry
-from lance_late_fetch.table.fragments import fragments_of, state_of
+from lance_late_fetch.table.fragments import ids_by_state
 from lance_late_fetch.table.pins import pin_of
 from lance_late_fetch.writing.removal import Planned, Removal, plan_addresses, removal_of
 
@@ -27,7 +27,7 @@ class KeyMatches:
 
     def plan(self, head: lance.LanceDataset) -> Removal:
         """Plans the removal of the rows that have a staged key."""
-        states = {state_of(fragment): fragment.id for fragment in fragments_of(head)}
+        states = ids_by_state(head)
         unread = {state: number for state, number in states.items() if state not in self._planned}
         found: Planned = dict.fromkeys(unread, (0, None))
         if unread and self.new.fragment_ids:
@@ -39,7 +39,7 @@ class KeyMatches:
 
     def old(self, head: lance.LanceDataset) -> tuple[KeyScan, set[str]]:
         """Returns the keys of the fragments in which `plan` has found rows, and the states of those."""
-        states = {state_of(fragment): fragment.id for fragment in fragments_of(head)}
+        states = ids_by_state(head)
         matched = {state: number for state, number in states.items() if self._planned[state][0]}
         return self._scan(head, list(matched.values())), set(matched)
 

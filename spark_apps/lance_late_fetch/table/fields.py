@@ -11,6 +11,8 @@ from lance_late_fetch.spec.hashing import digest
 if TYPE_CHECKING:
     from lance.lance.schema import LanceField
 
+#: The id that a data file lists for a field that is dropped, or whose values another file has taken over.
+DROPPED_FIELD = -2
 #: Field id → the field's path, and the type of its top-level column.
 Layout = dict[int, tuple[tuple[str, ...], str]]
 

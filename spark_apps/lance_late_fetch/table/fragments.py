@@ -32,6 +32,10 @@ def state_of(fragment: FragmentMetadata, *, with_deletions: bool = True) -> str:
     return f"{fragment.id} {files} {_deletion_file(fragment) if with_deletions else ''} {fragment.overlays}"
 
 
+def ids_by_state(dataset: lance.LanceDataset) -> dict[str, int]:
+    return {state_of(fragment): fragment.id for fragment in fragments_of(dataset)}
+
+
 def data_files(fragments: Iterable[FragmentMetadata]) -> set[str]:
     return {file.path for fragment in fragments for file in fragment.files}
 

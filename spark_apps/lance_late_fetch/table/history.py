@@ -80,6 +80,10 @@ class History:
         """Returns a hash of some fragments, and of the columns that a version reads from them."""
         return digest([sorted(map(state_of, fragments)), str(self.layout(version))])
 
+    def columns(self, version: int) -> dict[int, str]:
+        """Returns the names of a version's top-level columns, by their field ids."""
+        return {number: path[0] for number, (path, _) in self.layout(version).items() if len(path) == 1}
+
     def is_readable(self, version: int) -> bool:
         at = bisect_left(self.versions, version)
         return self.versions[at : at + 1] == [version]

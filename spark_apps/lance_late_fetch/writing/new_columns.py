@@ -13,12 +13,10 @@ import pyarrow as pa
 
 from lance_late_fetch.errors import JobError, LateFetchError
 from lance_late_fetch.table import layout
-from lance_late_fetch.table.fields import column_ids, without_columns
+from lance_late_fetch.table.fields import DROPPED_FIELD, column_ids, without_columns
 from lance_late_fetch.table.fragments import fragments_of
 from lance_late_fetch.table.rounds import until_no_conflict
 from lance_late_fetch.table.store import Store
-
-_DROPPED_FIELD = -2
 
 
 def is_abandoned(store: Store, head: lance.LanceDataset, name: str) -> bool:
@@ -78,7 +76,7 @@ def _drop_if_unchanged(store: Store, head: lance.LanceDataset, names: Sequence[s
     fragments = fragments_of(head)
     for fragment in fragments:
         fragment.files = [
-            file for file in fragment.files if not {*dropped, _DROPPED_FIELD}.issuperset(file.fields)
+            file for file in fragment.files if not {*dropped, DROPPED_FIELD}.issuperset(file.fields)
         ]
     operation = lance.LanceOperation.Merge(fragments, without_columns(head.lance_schema, names))
     return store.commit(lance.Transaction(head.version, operation))
