@@ -14,8 +14,8 @@ from lance_late_fetch.errors import JobError
 from lance_late_fetch.spec.increment import COLUMN as INCREMENT
 from lance_late_fetch.spec.modes import ReplaceDynamic
 from lance_late_fetch.spec.pin import Pin
-from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.table import clean_uri, folder_of
+from lance_late_fetch.spec.receipt import Receipt, row_counts
+from lance_late_fetch.spec.table import TableRef, clean_uri, folder_of
 from lance_late_fetch.spec.values import PartitionText, in_order_of_values
 
 __all__ = ["lance_asset", "watched_lance_asset"]
@@ -52,20 +52,21 @@ def known_assets(uris: Iterable[object]) -> list[Asset]:
 
 
 def announce(
-    context: Context, outlets: list[Any], uri: str, receipts: Sequence[Receipt], *, is_backfill: bool
+    context: Context, outlets: list[Any], table: TableRef, receipts: Sequence[Receipt], *, is_backfill: bool
 ) -> None:
     """Says in each outlet's event what was published."""
     # Emit no event if nothing was written. Otherwise a DAG that is scheduled on its own table triggers itself forever.
     if not any(receipt.is_news for receipt in receipts):
-        outlets[:] = [outlet for outlet in outlets if outlet not in known_assets([uri])]
+        outlets[:] = [outlet for outlet in outlets if outlet not in known_assets([table.name])]
     if (events := context.get("outlet_events")) is None:
         return
     last = max(receipts, key=lambda receipt: receipt.target_version or 0, default=None)
     extra: dict[str, Any] = {
-        "uri": uri,
+        "uri": table.uri,
         "partition": {},
         "columns": [],
         "rows": sum(each.rows for each in receipts),
+        **row_counts(receipts),
     }
     if last:
         extra |= {"version": last.target_version, "commit_id": last.target_commit_id}
@@ -78,7 +79,7 @@ def announce(
         if isinstance(outlet, Asset):
             events[outlet].extra = extra | events[outlet].extra
         elif isinstance(outlet, AssetAlias) and any(receipt.is_news for receipt in receipts):
-            events[outlet].add(lance_asset(uri), extra)
+            events[outlet].add(lance_asset(table.name), extra)
 
 
 def announced_pins(context: Context, uri: str) -> list[Pin]:

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseHook
 from airflow.sdk.log import mask_secret
 
-from airflow_lance.store_options import storage_options
+from airflow_lance.store_options import catalog_options, storage_options
 from lance_late_fetch.errors import LateFetchError
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.secrets import secrets_in
-from lance_late_fetch.spec.table import TableRef, clean_uri
+from lance_late_fetch.spec.table import TableRef, clean_uri, is_catalog_name
 
 if TYPE_CHECKING:
     import lance
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class LanceHook(BaseHook):
-    """Turns a connection into Lance's `storage_options`.
+    """Turns a connection into Lance's `storage_options`, and looks tables up in its catalog.
 
     :param lance_conn_id: A `lance` connection. Local paths need none, and without one Lance reads its
         usual environment variables.
@@ -37,16 +37,25 @@ class LanceHook(BaseHook):
         """Returns the options for the store of `uri`, and has Airflow mask the secret ones."""
         if not self.lance_conn_id:
             return {}
-        options = storage_options(self.get_connection(self.lance_conn_id), uri and uri.strip())
-        if secrets := secrets_in(options):
-            mask_secret(list(secrets))
-        return options
+        return _masked(storage_options(self.get_connection(self.lance_conn_id), uri and uri.strip()))
+
+    def table(self, uri: object, *, declare: bool = False) -> TableRef:
+        """Looks a `catalog://` name up, and takes a URI as it is. `declare` enters a name that the catalog lacks."""
+        from lance_late_fetch.table.catalog import locate
+
+        table = TableRef(clean_uri(uri), self.lance_conn_id or None)
+        return (
+            locate(table, self._catalog_options(), declare=declare) if is_catalog_name(table.uri) else table
+        )
 
     def store(self, uri: object) -> "Store":
         from lance_late_fetch.table.store import Store
 
-        table = TableRef(clean_uri(uri), self.lance_conn_id or None)
-        return Store(table, self.get_storage_options(table.uri))
+        table = self.table(uri)
+        return Store(table, options_of(table))
+
+    def _catalog_options(self) -> dict[str, str]:
+        return _masked(catalog_options(self.get_connection(self.lance_conn_id))) if self.lance_conn_id else {}
 
     def get_dataset(self, uri: str, version: int | None = None) -> "lance.LanceDataset":
         from lance_late_fetch.table.pins import open_pinned
@@ -75,3 +84,15 @@ class LanceHook(BaseHook):
         if store.folder[1] and not (listing.objects or listing.common_prefixes):
             return False, f"There is nothing at {store.uri}. Give a bucket, or a table that exists."
         return True, f"Listed {store.uri}."
+
+
+def options_of(table: TableRef) -> dict[str, str]:
+    """Returns the options that a table's connection has for its store, and for its catalog."""
+    hook = LanceHook(table.conn_id)
+    return hook.get_storage_options(table.uri) | (hook._catalog_options() if table.entry else {})
+
+
+def _masked(options: dict[str, str]) -> dict[str, str]:
+    if secrets := secrets_in(options):
+        mask_secret(list(secrets))
+    return options

@@ -15,7 +15,7 @@ def get_provider_info() -> dict[str, Any]:
         "operators": [{"integration-name": "Lance", "python-modules": ["airflow_lance.operators"]}],
         "sensors": [{"integration-name": "Lance", "python-modules": ["airflow_lance.sensors"]}],
         "triggers": [{"integration-name": "Lance", "python-modules": ["airflow_lance.triggers"]}],
-        "extra-links": ["airflow_lance.report.link.RunReportLink"],
+        "extra-links": ["airflow_lance.report.link.RunReportLink", "airflow_lance.report.link.TableLink"],
         "hooks": [{"integration-name": "Lance", "python-modules": ["airflow_lance.hooks"]}],
         "connection-types": [
             {
@@ -54,6 +54,11 @@ def get_provider_info() -> dict[str, Any]:
                         "Path for MinIO and most others; virtual (bucket.host) for TOS.",
                         enum=["path", "virtual"],
                         default="path",
+                    ),
+                    "catalog": _text("Catalog", "For catalog:// names: dir or rest."),
+                    "catalog_uri": _text("Catalog URI", "A directory's root, or a REST catalog's URL."),
+                    "catalog_token": _text(
+                        "Catalog token", "A REST catalog's bearer token.", format="password"
                     ),
                     "test_uri": _text("Test URI", "A bucket or table for the connection test to list."),
                 },

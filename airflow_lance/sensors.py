@@ -97,7 +97,7 @@ class LanceVersionSensor(_LanceSensor):
         uri = clean_uri(self.uri)
         if self._after_is_a_task or not templated.is_unset(self.after):
             after = templated.version_or_pin(self.after, "after")
-            if isinstance(after, Pin) and after.uri != uri:
+            if isinstance(after, Pin) and uri not in (after.uri, after.name):
                 raise JobError(f"after is a pin of {after.uri}. Give one of {uri}.")
             return after if isinstance(after, Pin) else Pin(uri, after) if after else None
         # Kept over reschedules and retries, so that a version which came between them is not missed.

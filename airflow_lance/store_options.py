@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from lance_late_fetch.errors import JobError
+from lance_late_fetch.spec.secrets import CATALOG
 
 _IP_ADDRESS = re.compile(r"[\d.]+|localhost")
 _VIRTUAL = "aws_virtual_hosted_style_request"
@@ -60,7 +61,9 @@ _BY_SCHEME = {
 def storage_options(connection: Any, uri: str | None) -> dict[str, str]:
     """Returns the options for the store of `uri`. Without a URI, they are those for S3."""
     names = _BY_SCHEME.get(urlsplit(uri or "").scheme, _S3)
-    extra = {key: value for key, value in connection.extra_dejson.items() if key != "test_uri"}
+    extra = {
+        k: v for k, v in connection.extra_dejson.items() if k != "test_uri" and not k.startswith(CATALOG)
+    }
     extra |= extra.pop("storage_options", None) or {}
     style = str(extra.pop("addressing_style", None) or "path").strip().lower()
     if style not in ("path", "virtual"):
@@ -89,6 +92,26 @@ def storage_options(connection: Any, uri: str | None) -> dict[str, str]:
     ):
         options["addressing_style"] = "path"  # no bucket's name can go before an address
     return _for_s3(options, uri) if names is _S3 else options
+
+
+def catalog_options(connection: Any) -> dict[str, str]:
+    """Returns the connection's catalog as a Store takes it. A directory catalog gets the keys of its own store."""
+    extra = {key: value for key, value in connection.extra_dejson.items() if value not in (None, "")}
+    if CATALOG not in extra:
+        return {}
+    kind, given = str(extra[CATALOG]).strip(), dict(extra.get("catalog_options", {}))
+    if "catalog_token" in extra:
+        given["header.Authorization"] = (
+            f"Bearer {str(extra['catalog_token']).strip().removeprefix('Bearer ')}"
+        )
+    if "catalog_uri" in extra:
+        given["root" if kind.lower() == "dir" else "uri"] = str(extra["catalog_uri"]).strip().rstrip("/")
+    if "://" in given.get("root", ""):
+        given = {f"storage.{k}": v for k, v in storage_options(connection, given["root"]).items()} | given
+    return {CATALOG: kind} | {
+        f"{CATALOG}.{key}": value if isinstance(value, str) else json.dumps(value)
+        for key, value in given.items()
+    }
 
 
 def _endpoint(host: str | None, port: int | None, scheme: str | None) -> str | None:

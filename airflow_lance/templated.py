@@ -5,15 +5,18 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime
+from os import PathLike
 
 from airflow.sdk.exceptions import AirflowFailException
 from jinja2 import UndefinedError
 from pydantic import TypeAdapter, ValidationError
 
 from lance_late_fetch.errors import JobError, LateFetchError
+from lance_late_fetch.spec.files import ABOUT_FILES, Files, is_parquet, parquet
 from lance_late_fetch.spec.pin import Pin, Since, parse_since
-from lance_late_fetch.spec.query import Parquet, is_parquet, parquet
+from lance_late_fetch.spec.query import Input
 
+_HOW_TO_PIN = f"Pin a table with LanceSnapshotOperator, and pass that task's `.output`. {ABOUT_FILES}"
 _DATE_VARIABLES = ("'ds", "'ts", "'logical_date'", "'data_interval_")
 
 
@@ -49,16 +52,31 @@ def literal(value: object) -> object:
     return value
 
 
-def source(value: object, name: str) -> Pin | Parquet:
-    return parquet(value) if isinstance(value, str) and is_parquet(value) else pin(value, name)
+def source(value: object, name: str) -> Input:
+    if isinstance(value, Files):
+        return value.rendered()
+    return (
+        parquet(str(value))
+        if isinstance(value, str | PathLike) and is_parquet(str(value))
+        else pin(value, name)
+    )
 
 
 def require_pin_or_template(value: object, name: str) -> None:
-    if isinstance(value, str) and "{" not in value and not is_parquet(value):
-        raise ValueError(
-            f"{name} is a bare URI, so a retry could read other data. "
-            "Pin the table with LanceSnapshotOperator, and pass that task's `.output`."
-        )
+    """Refuses a URI while the DAG is parsed, also one with a template after its start."""
+    text = str(value).strip() if isinstance(value, str | PathLike) else None
+    is_uri = text is not None and ("{" not in text or (text[0] != "{" and not text.endswith("}")))
+    if text is not None and is_uri and not is_parquet(text):
+        raise ValueError(f"{name} is a bare URI, so a retry could read other data. {_HOW_TO_PIN}")
+
+
+@contextmanager
+def while_parsing() -> Iterator[None]:
+    """Surrounds the checks of what no template can change."""
+    try:
+        yield
+    except JobError as error:
+        raise ValueError(str(error)) from None
 
 
 def pin(value: object, name: str) -> Pin:
@@ -70,10 +88,7 @@ def pin(value: object, name: str) -> Pin:
             "done without running, or its XCom was deleted. Clear that task, so that it pins a version."
         )
     if not isinstance(value, Mapping) or not {"uri", "version"} <= value.keys():
-        raise JobError(
-            f"{name} is not a pin, so a retry could read other data. "
-            "Pin the table with LanceSnapshotOperator, and pass that task's `.output`."
-        )
+        raise JobError(f"{name} is not a pin, so a retry could read other data. {_HOW_TO_PIN}")
     return Pin.from_json(value)
 
 

@@ -9,7 +9,7 @@ from airflow.triggers.base import BaseEventTrigger, BaseTrigger, TriggerEvent
 from asgiref.sync import sync_to_async
 
 from airflow_lance.hooks import LanceHook
-from lance_late_fetch.errors import JobError, TransientError
+from lance_late_fetch.errors import JobError, NotInCatalog, TransientError
 from lance_late_fetch.spec.pin import Pin
 
 _SEEN = "lance_seen"
@@ -23,9 +23,11 @@ def look(
     """Returns the pin of the latest version, and whether it is what is waited for."""
     from lance_late_fetch.changes import new_data
 
-    return new_data.look(
-        LanceHook(conn_id).store(uri), seen, new_data.MatchingRows(**wanted) if wanted else None
-    )
+    try:
+        store = LanceHook(conn_id).store(uri)
+    except NotInCatalog:
+        return seen, False
+    return new_data.look(store, seen, new_data.MatchingRows(**wanted) if wanted else None)
 
 
 def state_key(name: str, uri: str) -> str:

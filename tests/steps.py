@@ -3,6 +3,7 @@
 import os
 import time
 import uuid
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -139,3 +140,47 @@ def url_size(batch):
 
 def url_size_of_some(batch):
     return url_size(batch[1:])
+
+
+def site(url: str | None) -> str | None:
+    return url and url.upper()
+
+
+def halves(number: int) -> list[float]:
+    return [number / 2, number]
+
+
+def tags(html: str) -> int:
+    return html.count("<")
+
+
+def misnamed(number) -> int:
+    return str(number)
+
+
+def unannotated(number):
+    return number
+
+
+def inverse(number) -> float:
+    return 1 / number
+
+
+def through_pandas(t):
+    return t.mapInPandas(lambda frames: frames, t.schema)
+
+
+def dawdle(number) -> int:
+    time.sleep(0.3)
+    return number
+
+
+def executor(batch):
+    """Waits until each executor has a task, and says which one ran this."""
+    meeting = Path(os.environ["MEETING"])
+    (meeting / (own := Path.cwd().name)).touch()
+    for _ in range(600 * (batch.num_rows > 32)):  # the sample runs alone
+        if len([*meeting.iterdir()]) >= int(os.environ["EXECUTORS"]):
+            break
+        time.sleep(0.1)
+    return batch.append_column("executor", pa.repeat(own, batch.num_rows))

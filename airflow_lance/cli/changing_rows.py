@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import click
 
+from airflow_lance.cli.catalog import table_at
+from airflow_lance.cli.option_kinds import pair_option
 from airflow_lance.cli.options import (
     TargetOptions,
     delete_options,
-    pair_option,
     partition_of,
     publish_options,
     query_options,
@@ -19,7 +20,6 @@ from lance_late_fetch.spec.job import Job, Target, revert_job
 from lance_late_fetch.spec.modes import MISSING_COLUMNS, Delete, Upsert
 from lance_late_fetch.spec.pin import parse_version
 from lance_late_fetch.spec.query import Query
-from lance_late_fetch.spec.table import TableRef, clean_uri
 
 
 @click.command()
@@ -64,9 +64,7 @@ def delete(
     publisher: Publisher,
 ) -> None:
     """Remove the rows of the table at URI that a Spark SQL condition chooses."""
-    publisher.publish(
-        Job(query, Target(TableRef(clean_uri(uri)), Delete(allow_empty), Checks(min_rows, max_rows)))
-    )
+    publisher.publish(Job(query, Target(table_at(uri), Delete(allow_empty), Checks(min_rows, max_rows))))
 
 
 @click.command()
@@ -80,5 +78,5 @@ def delete(
 def revert(uri: str, partition: dict[str, str], to_version: str, force: bool, publisher: Publisher) -> None:
     """Put one partition of the table at URI back as an earlier version had it."""
     publisher.publish(
-        revert_job(TableRef(clean_uri(uri)), partition_of(partition), parse_version(to_version), force=force)
+        revert_job(table_at(uri), partition_of(partition), parse_version(to_version), force=force)
     )

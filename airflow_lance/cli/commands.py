@@ -1,6 +1,6 @@
 """The `airflow-lance` command, and its commands that run Spark."""
 
-import json
+import copy
 import logging
 import os
 import signal
@@ -12,24 +12,25 @@ from typing import Any
 import click
 
 from airflow_lance.cli import tables
+from airflow_lance.cli.catalog import add_catalog_options, options_of, store_at
 from airflow_lance.cli.changing_rows import delete, revert, upsert
+from airflow_lance.cli.dry_runs import explain, preview
 from airflow_lance.cli.maintenance import maintain
+from airflow_lance.cli.option_kinds import pair_option
 from airflow_lance.cli.options import (
     TargetOptions,
     check_options,
     json_option,
     new_column_options,
-    new_table_options,
-    pair_option,
     partition_of,
     partitions_option,
     publish_options,
     query_options,
-    spark_options,
+    report_option,
     target_options,
 )
-from airflow_lance.cli.publishing import Publisher, progress
-from airflow_lance.launchers.local import LocalLauncher
+from airflow_lance.cli.publishing import Publisher, progress, tell_outcome
+from airflow_lance.launchers.bundle import delete_bundle, job_in
 from lance_late_fetch import __version__
 from lance_late_fetch.errors import LateFetchError, brief
 from lance_late_fetch.spec.backfill import Backfill
@@ -37,15 +38,11 @@ from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.modes import (
     AddColumns,
-    Overwrite,
     ReplacePartition,
     parse_mode,
-    require_fixed_since,
 )
-from lance_late_fetch.spec.new_table import NewTable
 from lance_late_fetch.spec.partition_lists import parse_partitions
 from lance_late_fetch.spec.query import Query
-from lance_late_fetch.spec.table import TableRef, clean_uri
 
 
 class _Commands(click.Group):
@@ -63,7 +60,10 @@ class _Commands(click.Group):
             logger.removeHandler(handler)
 
 
-@click.group(cls=_Commands, commands=[upsert, delete, revert, maintain, tables.history, tables.status])
+@click.group(
+    cls=_Commands,
+    commands=[explain, preview, upsert, delete, revert, maintain, tables.history, tables.status],
+)
 @click.version_option(__version__)
 def main() -> None:
     """Spark SQL over Lance tables, with heavy columns kept out of the shuffle."""
@@ -134,21 +134,19 @@ def add_columns(query: Query, checks: Checks | None, publisher: Publisher) -> No
 
 
 @main.command()
-@query_options
-@click.option("--target", metavar="URI", help="The table that would be written. The default is a new one.")
-@new_table_options
-@spark_options
+@click.argument("bundle")
+@report_option
 @json_option
-def explain(
-    query: Query, target: str | None, new_table: NewTable | None, spark: LocalLauncher, as_json: bool
-) -> None:
-    """Say which columns are late and which filters reach Lance. Writes nothing."""
-    require_fixed_since(query)
-    if query.target_as and not target:
-        raise click.UsageError("--target-as needs --target.")
-    written = Target(TableRef(clean_uri(target)), Overwrite(new_table=new_table)) if target else None
-    explanation = spark.explain(query, written)
-    click.echo(json.dumps(explanation.to_json()) if as_json else str(explanation))
+def receipt(bundle: str, report: Path | None, as_json: bool) -> None:
+    """Read the receipt of the job that was staged at BUNDLE, and delete that. Fails if there is none."""
+    from lance_late_fetch import runner
+
+    job, has_work = job_in(store := store_at(bundle))
+    credentials = job.credentials(options_of)
+    tell_outcome(
+        job, lambda: runner.after_submitting(job, credentials) if has_work else None, report, as_json=as_json
+    )
+    delete_bundle(store)
 
 
 @main.command()
@@ -163,3 +161,18 @@ def demo(files: Path | None, folder: Path | None) -> None:
     from airflow_lance.cli.demo import run_demo
 
     run_demo(files, folder, click.echo, progress)
+
+
+def _bundle_command() -> click.Command:
+    """Returns `run` with a --staging that must be given."""
+    options = [copy.copy(option) for option in run.params]
+    for option in options:
+        option.required |= option.name == "staging"
+    text = "Stage the job of `run` for another submitter. The other commands that publish take --staging too."
+    return click.Command("bundle", callback=run.callback, params=options, help=text)
+
+
+main.add_command(_bundle_command())
+for command in main.commands.values():
+    if command is not demo:
+        add_catalog_options(command)

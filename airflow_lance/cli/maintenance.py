@@ -6,9 +6,9 @@ from datetime import timedelta
 
 import click
 
+from airflow_lance.cli.catalog import store_at
 from airflow_lance.cli.options import json_option
 from lance_late_fetch.spec.maintenance import ABANDONED_AFTER, KEEP_VERSIONS_FOR, Index
-from lance_late_fetch.spec.table import clean_uri
 
 _SPAN = click.FloatRange(0, 100_000)
 
@@ -52,10 +52,9 @@ def maintain(
 ) -> None:
     """Compact the table at URI, update its indexes, and remove old versions. It needs no Spark."""
     from lance_late_fetch import maintenance
-    from lance_late_fetch.table.store import Store
 
     done = maintenance.maintain(
-        Store.at(clean_uri(uri)),
+        store_at(uri),
         compaction={} if compact else None,
         update_indexes=update_indexes,
         keep_versions_for=timedelta(days=keep_days),

@@ -1,34 +1,32 @@
 """Groups of options that commands share."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
-from functools import reduce, wraps
 from pathlib import Path
 from typing import Any
 
 import click
 
+from airflow_lance.cli.catalog import table_at
+from airflow_lance.cli.option_kinds import grouped, pair_option, pairs
 from airflow_lance.cli.publishing import Publisher, progress
+from airflow_lance.cli.sources import pinned, source_options
 from airflow_lance.launchers.local import LocalLauncher
 from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.job import Target
 from lance_late_fetch.spec.modes import Mode
 from lance_late_fetch.spec.new_table import NewTable
-from lance_late_fetch.spec.pin import Pin, parse_since, parse_version
 from lance_late_fetch.spec.query import (
-    Parquet,
+    Input,
     Query,
-    is_parquet,
-    parquet,
     rows_for_new_columns,
     rows_to_delete,
 )
-from lance_late_fetch.spec.table import TableRef, clean_uri
 from lance_late_fetch.spec.values import Exactly, Value
+from lance_late_fetch.user_code import checked_functions
 
 _TYPES: dict[str, Callable[[str], Value]] = {
     "str": str,
@@ -75,35 +73,19 @@ partitions_option = click.option(
 )
 
 
-def pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for text in values:
-        name, equals, value = text.partition("=")
-        if not equals or not name.strip():
-            raise click.BadParameter(f"{text!r} is not of the form NAME=VALUE.")
-        if name.strip() in found:
-            raise click.BadParameter(f"{name!r} is given twice.")
-        found[name.strip()] = value
-    return found
-
-
-def pair_option(*names: str, metavar: str, help: str, required: bool = False) -> Callable[[Any], Any]:
-    return click.option(*names, metavar=metavar, help=help, required=required, multiple=True, callback=pairs)
-
-
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
-def _in_a_folder(_: click.Context, __: click.Parameter, file: Path | None) -> Path | None:
+def in_a_folder(_: click.Context, __: click.Parameter, file: Path | None) -> Path | None:
     if file and not file.parent.is_dir():
         raise click.BadParameter(f"There is no folder {file.parent}.")
     return file
 
 
-_report_option = click.option(
+report_option = click.option(
     "--report",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    callback=_in_a_folder,
+    callback=in_a_folder,
     help="Write the run's report to this HTML file.",
 )
 
@@ -119,29 +101,13 @@ _read_option = click.option(
 _run_key_option = click.option(
     "--run-key", help="Commands with one key are tries of one run, which publishes once."
 )
-_pin_option = pair_option(
-    "--pin", "pins", metavar="NAME=VERSION", help="A source's version. The default is its latest."
+_staging_option = click.option(
+    "--staging",
+    metavar="URI",
+    help="Stage the job below this URI for another submitter, in place of running it.",
 )
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FUNCTION = "MODULE:NAME"
-
-Command = Callable[..., None]
-
-
-def _grouped(
-    name: str, build: Callable[..., Any], *options: Callable[[Any], Any]
-) -> Callable[[Command], Command]:
-    """Adds options to a command, which gets what `build` makes of them as its argument `name`."""
-
-    def decorate(command: Command) -> Command:
-        @wraps(command)
-        def with_group(**given: Any) -> None:
-            group = build(**{key: given.pop(key) for key in inspect.signature(build).parameters})
-            command(**given, **{name: group})
-
-        return reduce(lambda decorated, option: option(decorated), reversed(options), with_group)
-
-    return decorate
 
 
 def _spark(master: str, conf: dict[str, str], py_files: tuple[str, ...], verbose: bool) -> LocalLauncher:
@@ -183,35 +149,11 @@ class TargetOptions:
         }
 
     def written_by(self, mode: Mode) -> Target:
-        return Target(TableRef(clean_uri(self.target)), mode, self.checks)
-
-
-def _pinned(uri: str, version: str | None, since: str | None = None) -> Pin:
-    from lance_late_fetch.table.pins import pin_version
-    from lance_late_fetch.table.store import Store
-
-    pin = pin_version(Store.at(clean_uri(uri)), version=None if version is None else parse_version(version))
-    return pin if since is None else pin.starting(parse_since(since))
-
-
-def _sources(
-    sources: dict[str, str], pins: dict[str, str], since: dict[str, str]
-) -> dict[str, Pin | Parquet]:
-    tables = [name for name, uri in sources.items() if not is_parquet(uri)]
-    for option, name in [*(("--pin", name) for name in pins), *(("--since", name) for name in since)]:
-        if name.lower() not in map(str.lower, tables):
-            raise JobError(f"{option} names {name!r}, which is no source in Lance. {choices(name, tables)}")
-    versions = {name.lower(): version for name, version in pins.items()}
-    starts = {name.lower(): start for name, start in since.items()}
-    return {
-        n: _pinned(uri, versions.get(n.lower()), starts.get(n.lower())) if n in tables else parquet(uri)
-        for n, uri in sources.items()
-    }
+        return Target(table_at(self.target, declare=True), mode, self.checks)
 
 
 def _delete_query(
-    sources: dict[str, str],
-    pins: dict[str, str],
+    sources: dict[str, Input],
     where: str | None,
     where_file: Path | None,
     params: dict[str, str],
@@ -226,13 +168,12 @@ def _delete_query(
             f"A --param has an unknown type, or a value that is not of its type: {', '.join(_TYPES)}."
         ) from None
     condition = _read(where_file) if where_file else where or ""
-    return rows_to_delete(condition, _sources(sources, pins, {}), parameters, trust_indexes)
+    return rows_to_delete(condition, sources, parameters, trust_indexes)
 
 
 def _query(
-    sources: dict[str, str],
-    pins: dict[str, str],
-    since: dict[str, str],
+    sources: dict[str, Input],
+    functions: tuple[str, ...],
     sql: str | None,
     sql_file: Path | None,
     job: str | None,
@@ -247,7 +188,7 @@ def _query(
     if [sql, sql_file, job].count(None) != 2:
         raise click.UsageError("Give exactly one of --sql, --sql-file and --job.")
     return Query(
-        _sources(sources, pins, since),
+        sources,
         _read(sql_file) if sql_file else sql,
         dict(map(_typed, params, params.values())),
         require_late,
@@ -257,7 +198,13 @@ def _query(
         read_columns=read_columns,
         target_as=target_as,
         code_version=code_version,
+        functions={name: each for text in functions for name, each in _function(text).items()},
     )
+
+
+def _function(text: str) -> dict[str, str]:
+    name, equals, reference = text.partition("=")
+    return checked_functions({name.strip(): reference} if equals else text)
 
 
 def _new_column_query(
@@ -271,11 +218,11 @@ def _new_column_query(
 ) -> Query:
     parameters = dict(map(_typed, params, params.values()))
     return rows_for_new_columns(
-        _pinned(uri, version), where, read_columns, transform, parameters, trust_indexes
+        pinned(uri, version), where, read_columns, transform, parameters, trust_indexes
     )
 
 
-spark_options = _grouped(
+spark_options = grouped(
     "spark",
     _spark,
     click.option("--master", default=LocalLauncher.master, show_default=True, help="Spark's master URL."),
@@ -285,7 +232,7 @@ spark_options = _grouped(
     ),
     click.option("--verbose", is_flag=True, help="Show Spark's own output."),
 )
-check_options = _grouped(
+check_options = grouped(
     "checks",
     _checks,
     click.option("--min-rows", type=int, help="Fail with fewer rows."),
@@ -299,7 +246,7 @@ check_options = _grouped(
         "--predicate", "predicates", multiple=True, metavar="SQL", help="Fail unless true of every row."
     ),
 )
-new_table_options = _grouped(
+new_table_options = grouped(
     "new_table",
     _new_table,
     pair_option(
@@ -311,7 +258,7 @@ new_table_options = _grouped(
     click.option("--stable-row-ids", is_flag=True, help="Create a missing target with stable row ids."),
     click.option("--file-version", help="Create a missing target with this version of Lance's file format."),
 )
-target_options = _grouped(
+target_options = grouped(
     "target",
     TargetOptions,
     click.option("--target", required=True, metavar="URI", help="The table to write."),
@@ -320,22 +267,23 @@ target_options = _grouped(
     new_table_options,
     check_options,
 )
-publish_options = _grouped(
-    "publisher", Publisher, spark_options, _run_key_option, _report_option, json_option
+publish_options = grouped(
+    "publisher", Publisher, spark_options, _run_key_option, report_option, _staging_option, json_option
 )
-query_options = _grouped(
+query_options = grouped(
     "query",
     _query,
-    pair_option("--source", "sources", metavar="NAME=URI", help="A Lance table, or *.parquet."),
-    _pin_option,
-    pair_option(
-        "--since",
-        metavar="NAME=VERSION",
-        help="Read only the rows added after a version, or with NAME=target after the target's last increment.",
-    ),
+    source_options,
     click.option("--sql", help="The query."),
     click.option("--sql-file", type=_FILE, help="Or its file."),
     click.option("--job", metavar=_FUNCTION, help="Or a function that returns a DataFrame."),
+    click.option(
+        "--function",
+        "functions",
+        multiple=True,
+        metavar=f"[NAME=]{_FUNCTION}",
+        help="A Python function for the SQL to call.",
+    ),
     click.option("--transform", metavar=_FUNCTION, help="A function or class to run on each Arrow batch."),
     _param_option,
     _trust_option,
@@ -346,17 +294,16 @@ query_options = _grouped(
     click.option("--target-as", metavar="NAME", help="Let the query read the target under this name."),
     click.option("--code-version", help="Changes whenever your Python code does, for --skip-unchanged."),
 )
-delete_options = _grouped(
+delete_options = grouped(
     "query",
     _delete_query,
     click.option("--where", metavar="SQL", help="Chooses the rows. It sees the table as `target`."),
     click.option("--where-file", type=_FILE, help="Or its file, which keeps it out of your shell's history."),
-    pair_option("--source", "sources", metavar="NAME=URI", help="A table for its subqueries."),
-    _pin_option,
+    source_options,
     _param_option,
     _trust_option,
 )
-new_column_options = _grouped(
+new_column_options = grouped(
     "query",
     _new_column_query,
     click.argument("uri"),

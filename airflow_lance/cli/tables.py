@@ -4,16 +4,20 @@ import contextlib
 import json
 from dataclasses import asdict
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from airflow_lance.cli.options import json_option
+from airflow_lance.cli.catalog import store_at, store_of
+from airflow_lance.cli.options import in_a_folder, json_option
 from airflow_lance.cli.publishing import progress
+from airflow_lance.report.table_page import render_table
 from lance_late_fetch.errors import LateFetchError
 from lance_late_fetch.spec.receipt import size_text, sources_label
+from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.spec.status import State, TableStatus
-from lance_late_fetch.spec.table import clean_uri
+from lance_late_fetch.spec.table import TableRef
 from lance_late_fetch.spec.values import partition_label, partitions_label
 
 if TYPE_CHECKING:
@@ -26,9 +30,8 @@ if TYPE_CHECKING:
 def history(uri: str, as_json: bool) -> None:
     """List who published what to a table, and from which inputs."""
     from lance_late_fetch.commit.receipt_log import ReceiptLog
-    from lance_late_fetch.table.store import Store
 
-    store = Store.at(clean_uri(uri))
+    store = store_at(uri)
     store.head()
     receipts = ReceiptLog(store).published(or_may_have=True)
     receipts.sort(key=lambda receipt: receipt.target_version or 0)
@@ -49,39 +52,51 @@ def history(uri: str, as_json: bool) -> None:
 @click.option(
     "--by", "columns", multiple=True, metavar="COLUMN", help="The default is what the last run has named."
 )
+@click.option(
+    "--page",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    callback=in_a_folder,
+    help="Write the table's page, with its calendar, to this HTML file.",
+)
 @json_option
-def status(uri: str, columns: tuple[str, ...], as_json: bool) -> None:
-    """List a table's partitions, and say which are missing or out of date. Writes nothing."""
+def status(uri: str, columns: tuple[str, ...], page: Path | None, as_json: bool) -> None:
+    """List a table's partitions, and say which are missing or out of date. Changes nothing."""
     from lance_late_fetch.commit.receipt_log import ReceiptLog
     from lance_late_fetch.freshness.check import Freshness
     from lance_late_fetch.freshness.publishers import partition_columns
     from lance_late_fetch.freshness.status import table_status
+    from lance_late_fetch.reading.listings import hasher_without_spark
     from lance_late_fetch.reading.statistics import Statistics
-    from lance_late_fetch.table.store import Store
 
-    store = Store.at(clean_uri(uri))
+    store = store_at(uri)
     store.head()
     log = ReceiptLog(store)
     by = columns or partition_columns(log)
-    found = table_status(Freshness(log, lambda _, pin: _latest(pin.uri), Statistics(store, by)), by)
+    freshness = Freshness(log, lambda _, pin: _latest(pin.table), Statistics(store, by))
+    found = table_status(freshness, by, hasher_without_spark(Credentials()))
+    if page:
+        page.write_text(render_table(found), encoding="utf-8")
     _latest.cache_clear()
-    lists = {"missing": found.having(State.MISSING), "out_of_date": found.having(State.OUT_OF_DATE)}
+    lists = {
+        "missing": found.having(State.MISSING),
+        "out_of_date": found.having(State.OUT_OF_DATE),
+        "failed": found.failed,
+    }
     click.echo(json.dumps(asdict(found) | lists) if as_json else "\n".join(_lines(found)))
 
 
 @cache
-def _latest(uri: str) -> "History | None":
+def _latest(table: TableRef) -> "History | None":
     from lance_late_fetch.table.history import History
-    from lance_late_fetch.table.store import Store
 
     with contextlib.suppress(LateFetchError):
-        return History(store := Store.at(uri), store.head())
-    progress(f"Cannot open the source {uri}, so it is not checked for changes.")
+        return History(store := store_of(table), store.head())
+    progress(f"Cannot open the source {table.name}, so it is not checked for changes.")
     return None
 
 
 def _lines(found: TableStatus) -> list[str]:
-    lines = [f"{found.uri} has {found.rows:,} rows and {size_text(found.bytes)} at version {found.version}."]
+    lines = [f"{found.name} has {found.rows:,} rows and {size_text(found.bytes)} at version {found.version}."]
     if not found.columns:
         return [
             *lines,
@@ -95,4 +110,6 @@ def _lines(found: TableStatus) -> list[str]:
     for state in (State.MISSING, State.OUT_OF_DATE):
         if partitions := found.having(state):
             lines.append(f"{state.capitalize()}: {partitions_label(partitions)}.")
+    if found.failed:
+        lines.append(f"Failed at their last try: {partitions_label(found.failed)}.")
     return lines

@@ -1,19 +1,26 @@
 """Airflow's SparkSubmitHook, extended to launch the bundled app."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any, Self
 
 from airflow.providers.apache.spark.hooks.spark_submit import SparkSubmitHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
-from airflow_lance.launchers.settings import effective_settings
-from airflow_lance.launchers.submission import Submission, find_spark_submit, killing_descendants
+from airflow_lance.launchers.settings import deploy_mode, effective_settings, refuse_spark_connect
+from airflow_lance.launchers.submission import (
+    Submission,
+    killing_descendants,
+    spark_submit_command,
+)
 from lance_late_fetch.errors import JobError
 
 
-def require_spark_connection(conn_id: str) -> None:
-    """Refuses a missing connection, for which SparkSubmitHook would submit to YARN."""
+def checked_deploy_mode(conn_id: str, given: str | None, settings: Mapping[str, str]) -> str:
+    """Returns the deploy mode, wherever it is set. Airflow's hook can kill a job only if it is told of cluster mode.
+
+    It refuses Spark Connect, and a missing connection, for which SparkSubmitHook would submit to YARN.
+    """
     example = '{"conn_type": "spark", "host": "local[*]"}'
     try:
         connection = SparkSubmitHook.get_connection(conn_id)
@@ -24,6 +31,12 @@ def require_spark_connection(conn_id: str) -> None:
         ) from None
     if not connection.host and connection.conn_type == "spark":
         raise JobError(f"Spark connection {conn_id!r} has no host. Set it to the master, as in {example}.")
+    for master in (f"{connection.conn_type}://", connection.host or ""):
+        refuse_spark_connect(master, settings)
+    mode = str(given or connection.extra_dejson.get("deploy-mode") or deploy_mode(settings)).strip().lower()
+    if mode not in ("client", "cluster"):
+        raise JobError(f"The deploy mode is {mode!r}. Give client or cluster.")
+    return mode
 
 
 class LateFetchSubmitHook(SparkSubmitHook):
@@ -47,14 +60,14 @@ class LateFetchSubmitHook(SparkSubmitHook):
 
     @property
     def driver_is_remote(self) -> bool:
-        return "cluster" in (self._connection["deploy_mode"], self._conf.get("spark.submit.deployMode"))
+        return bool(self._connection["deploy_mode"] == "cluster")
 
     @property
     def exit_code(self) -> int | None:
         return self._submit_sp.poll() if self._submit_sp else None
 
     def _get_spark_binary_path(self) -> list[str]:
-        return [find_spark_submit(self._connection["spark_binary"])]
+        return spark_submit_command(self._connection["spark_binary"])
 
     def _build_spark_common_args(self) -> list[str]:
         arguments = super()._build_spark_common_args()
@@ -65,7 +78,7 @@ class LateFetchSubmitHook(SparkSubmitHook):
                 {"spark.driver.extraClassPath": self._driver_class_path} if self._driver_class_path else {}
             )
             added, self._env = self._submission.on_this_machine(
-                self._get_spark_binary_path()[0], self._connection["master"], settings, given
+                self._get_spark_binary_path()[-1], self._connection["master"], settings, given
             )
             arguments += [word for key, value in added.items() for word in ("--conf", f"{key}={value}")]
         elif not self._has_own_properties:  # a properties file would hide the site's spark-defaults.conf
@@ -85,9 +98,11 @@ class LateFetchSubmitHook(SparkSubmitHook):
         """Whether to hide Spark's own output. In cluster mode it is the only sign of the job's state."""
         return not self._verbose and not self.driver_is_remote
 
-    def log_held_back_output(self) -> None:
-        """Logs the end of Spark's own output, as a group that Airflow's UI folds."""
+    def log_held_back_output(self, cause: str | None = None) -> None:
+        """Logs the end of Spark's own output, as a group that Airflow's UI folds, below the cause of a failure."""
         if self._holds_output_back and self._submission.output:
+            if cause:
+                self.log.error("Spark has ended: %s", cause)
             for line in ("::group::The end of Spark's own output", *self._submission.output, "::endgroup::"):
                 self.log.info("%s", line)
 

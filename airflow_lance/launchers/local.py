@@ -5,15 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from airflow_lance.launchers.settings import effective_settings, settings_hash
+from airflow_lance.launchers.settings import effective_settings, refuse_spark_connect, settings_hash
 from airflow_lance.launchers.submission import (
     Submission,
-    find_spark_submit,
     killing_descendants,
+    spark_submit_command,
     submission_of,
 )
+from lance_late_fetch.driver_protocol import EventKind
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.spec.explanation import Explanation
+from lance_late_fetch.spec.explanation import Explanation, Preview
 from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.secrets import Credentials
@@ -36,26 +37,33 @@ class LocalLauncher:
     def launch(self, job: Job, credentials: Credentials) -> None:
         self._submit({"jobs": [job.to_json()]}, credentials, job.size)
 
-    def explain(self, query: Query, target: Target | None) -> Explanation:
-        submission = self._submit(
-            {"explain": query.to_json(), "target": target and target.to_json()}, Credentials(), (0, 0)
-        )
-        if "explanation" not in submission.reported:
+    def explain(self, query: Query, target: Target | None, credentials: Credentials) -> Explanation:
+        return Explanation.from_json(self._ask("explanation", query, target, credentials))
+
+    def preview(self, query: Query, target: Target | None, credentials: Credentials, limit: int) -> Preview:
+        return Preview(**self._ask("preview", query, target, credentials, limit=limit))
+
+    def _ask(
+        self, answer: EventKind, query: Query, target: Target | None, credentials: Credentials, **more: int
+    ) -> dict[str, Any]:
+        request = {"query": query.to_json(), "target": target and target.to_json(), **more}
+        submission = self._submit(request, credentials, None if more else (0, 0))
+        if answer not in submission.reported:
             raise submission.failure(None)
-        return Explanation.from_json(submission.reported["explanation"])
+        return submission.reported[answer]
 
     def _submit(
         self, request: dict[str, Any], credentials: Credentials, size: tuple[int, int] | None
     ) -> Submission:
-        if self.conf.get("spark.submit.deployMode") == "cluster":
+        refuse_spark_connect(self.master, settings := effective_settings(self.conf))
+        if self.conf.get("spark.submit.deployMode", "").strip().lower() == "cluster":
             raise JobError(
-                "The command line runs the driver on this machine. For cluster mode, use the operator."
+                "The command line runs the driver on this machine. For cluster mode, use the operator, or `bundle`."
             )
         with submission_of(request, credentials, size) as submission:
-            command = [find_spark_submit(), "--master", self.master, "--name", "airflow-lance"]
-            added, environment = submission.on_this_machine(
-                command[0], self.master, effective_settings(self.conf), {}
-            )
+            command = spark_submit_command()
+            added, environment = submission.on_this_machine(command[-1], self.master, settings, {})
+            command += ["--master", self.master, "--deploy-mode", "client", "--name", "airflow-lance"]
             command += [
                 word
                 for key, value in (added | dict(self.conf)).items()

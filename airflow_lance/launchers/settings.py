@@ -1,12 +1,15 @@
-"""Tells whether two launches pass the same Spark settings, as far as those can change a result."""
+"""The Spark settings that a launch will have, wherever they are set."""
 
 import contextlib
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from lance_late_fetch.errors import JobError
 from lance_late_fetch.spec.hashing import digest
+from lance_late_fetch.supported import NO_SPARK_CONNECT
 
 #: These say only where and how fast a job runs. Many of them differ from run to run.
 _WITHOUT_EFFECT = re.compile(
@@ -19,7 +22,8 @@ _PROPERTY = re.compile(r"^\s*([^#!\s=:][^\s=:]*)[ \t]*[=:]?[ \t]*(.*?)\s*$", re.
 
 def effective_settings(conf: Mapping[str, object], properties_file: str | None = None) -> dict[str, str]:
     """Returns the site's spark-defaults.conf, the properties file and `conf`. The later of two wins."""
-    home = os.environ.get("SPARK_HOME")
+    binary = shutil.which("spark-submit")
+    home = os.environ.get("SPARK_HOME") or (binary and str(Path(binary).resolve().parent.parent))
     site = os.environ.get("SPARK_CONF_DIR") or (home and f"{home}/conf")
     files = filter(None, [site and f"{site}/spark-defaults.conf", properties_file])
     return {
@@ -29,8 +33,22 @@ def effective_settings(conf: Mapping[str, object], properties_file: str | None =
 
 
 def settings_hash(conf: Mapping[str, object], properties_file: str | None = None) -> str:
+    """Tells whether two launches pass the same settings, as far as those can change a result."""
     settings = effective_settings(conf, properties_file)
     return digest({key: value for key, value in settings.items() if not _WITHOUT_EFFECT.fullmatch(key)})
+
+
+def deploy_mode(settings: Mapping[str, str]) -> str:
+    """Returns the mode that spark-submit would choose without --deploy-mode."""
+    return (
+        (settings.get("spark.submit.deployMode") or os.environ.get("DEPLOY_MODE") or "client").strip().lower()
+    )
+
+
+def refuse_spark_connect(master: str, settings: Mapping[str, str]) -> None:
+    is_connect = settings.get("spark.api.mode", "").strip().lower() == "connect" or "spark.remote" in settings
+    if is_connect or master.strip().lower().startswith(("sc://", "spark_connect:", "spark-connect:")):
+        raise JobError(NO_SPARK_CONNECT)
 
 
 def _properties(file: str) -> Iterator[tuple[str, str]]:

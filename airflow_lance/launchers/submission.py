@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from importlib.metadata import PackageNotFoundError, version
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,12 @@ from lance_late_fetch.spec.secrets import Credentials, redact
 _NO_JAVA = re.compile(r"JAVA_HOME is not set|java: (No such file|command not found)|Unable to locate a Java")
 _TELLING_LINE = re.compile(r"Error|Exception|ERROR")
 _LINES_KEPT = 200
+_SPARK_CONNECT_VARIABLES = (
+    "SPARK_REMOTE",
+    "SPARK_API_MODE",
+    "SPARK_CONNECT_MODE",
+    "SPARK_CONNECT_MODE_ENABLED",
+)
 
 
 class Submission:
@@ -38,11 +45,7 @@ class Submission:
         self.output: deque[str] = deque(maxlen=_LINES_KEPT)
         #: The last event of each kind from the driver.
         self.reported: dict[driver_protocol.EventKind, dict[str, Any]] = {}
-        # Python puts the app's folder first on its path, where nothing may hide the archive.
-        self.application = folder / "late_fetch_app.py"
-        self.application.write_bytes(
-            files("airflow_lance.spark_apps").joinpath(self.application.name).read_bytes()
-        )
+        self.application = write_application(folder)
         encrypted, self._pad = driver_protocol.split_secrets(credentials)
         self.archive = write_archive(
             folder,
@@ -120,12 +123,40 @@ def submission_of(
         submission.close()
 
 
+def write_application(folder: Path) -> Path:
+    """Python puts the app's folder first on its path, where nothing may hide the archive. So it is copied."""
+    path = folder / "late_fetch_app.py"
+    path.write_bytes(files("airflow_lance.spark_apps").joinpath(path.name).read_bytes())
+    return path
+
+
+def spark_submit_command(name: str = "spark-submit") -> list[str]:
+    """Returns the command, with the binary last. It hides the variables that would turn on Spark Connect."""
+    hidden = [
+        word for variable in _SPARK_CONNECT_VARIABLES if variable in os.environ for word in ("-u", variable)
+    ]
+    return [*(["env", *hidden] if hidden else []), find_spark_submit(name)]
+
+
 def find_spark_submit(name: str = "spark-submit") -> str:
     """Looks on PATH, and then beside this Python, whose environment need not be activated."""
     found = shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)
     if found is None:
         raise JobError(f"{name} is not on PATH. Install pyspark, or add Spark's bin folder to PATH.")
+    if Path(found).parent == Path(sys.executable).parent and "SPARK_HOME" not in os.environ:
+        _require_one_pyspark()
     return found
+
+
+def _require_one_pyspark() -> None:
+    """Airflow's Spark provider installs pyspark-client, into the folder of pyspark."""
+    with contextlib.suppress(PackageNotFoundError):
+        whole, client = version("pyspark"), version("pyspark-client")
+        if whole.split(".")[:2] != client.split(".")[:2]:
+            raise JobError(
+                f"pyspark {whole} and pyspark-client {client} have overwritten each other's files. "
+                f"Run `pip install --force-reinstall --no-deps pyspark=={client} pyspark-client=={client}`."
+            )
 
 
 @contextlib.contextmanager

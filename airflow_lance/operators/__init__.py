@@ -5,10 +5,12 @@ from airflow_lance.operators.backfill import LanceBackfillOperator, from_events
 from airflow_lance.operators.delete import LanceDeleteOperator
 from airflow_lance.operators.late_fetch import LanceLateFetchSparkOperator
 from airflow_lance.operators.maintenance import LanceMaintenanceOperator
+from airflow_lance.operators.receipt import LanceReceiptOperator
 from airflow_lance.operators.revert import LanceRevertOperator
 from airflow_lance.operators.snapshot import LanceSnapshotOperator
 from airflow_lance.operators.upsert import LanceUpsertOperator
 from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.files import Files
 from lance_late_fetch.spec.maintenance import Index
 from lance_late_fetch.spec.new_table import NewTable
 from lance_late_fetch.spec.partition_lists import days
@@ -17,12 +19,14 @@ from lance_late_fetch.spec.values import Exactly
 __all__ = [
     "Checks",
     "Exactly",
+    "Files",
     "Index",
     "LanceAddColumnsOperator",
     "LanceBackfillOperator",
     "LanceDeleteOperator",
     "LanceLateFetchSparkOperator",
     "LanceMaintenanceOperator",
+    "LanceReceiptOperator",
     "LanceRevertOperator",
     "LanceSnapshotOperator",
     "LanceUpsertOperator",

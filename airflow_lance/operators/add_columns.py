@@ -11,6 +11,7 @@ from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.modes import AddColumns
 from lance_late_fetch.spec.query import names, rows_for_new_columns
+from lance_late_fetch.user_code import checked_name
 
 
 class LanceAddColumnsOperator(LanceSparkJobOperator):
@@ -45,7 +46,8 @@ class LanceAddColumnsOperator(LanceSparkJobOperator):
         super().__init__(**kwargs)
         templated.require_pin_or_template(source, "The source")
         self.source = source
-        self.transform = transform
+        with templated.while_parsing():
+            self.transform = checked_name(transform, "transform")
         self.where = where
         self.parameters = parameters
         self.read_columns = list(names(read_columns))

@@ -6,12 +6,12 @@ from typing import Any
 from airflow.sdk import Context
 
 from airflow_lance import templated
+from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.spark_job import LanceSparkJobOperator, pinned_uri
 from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.modes import Delete
 from lance_late_fetch.spec.query import rows_to_delete
-from lance_late_fetch.spec.table import TableRef, clean_uri
 
 
 class LanceDeleteOperator(LanceSparkJobOperator):
@@ -64,7 +64,7 @@ class LanceDeleteOperator(LanceSparkJobOperator):
         sources = {
             name: templated.source(given, f"source {name!r}") for name, given in (self.sources or {}).items()
         }
-        table = TableRef(clean_uri(self.uri), self.lance_conn_id or None)
+        table = LanceHook(self.lance_conn_id).table(self.uri)
         mode = Delete(templated.flag(self.allow_empty, "allow_empty"))
         return Job(
             rows_to_delete(self.where, sources, self.parameters or {}, self.trust_indexes),

@@ -3,24 +3,28 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from airflow.sdk import XComArg
+
 from airflow_lance import templated
+from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.spark_job import LanceSparkJobOperator, pinned_uri
 from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.job import Target
 from lance_late_fetch.spec.modes import Mode
 from lance_late_fetch.spec.new_table import NewTable
 from lance_late_fetch.spec.query import Query, names
-from lance_late_fetch.spec.table import TableRef, clean_uri
+from lance_late_fetch.user_code import checked_functions, checked_name
 
 
 class LanceQueryOperator(LanceSparkJobOperator):
     """Takes the arguments of SparkSubmitOperator too, except `application`.
 
-    :param sources: The query's table names, each with the output of a LanceSnapshotOperator, or with a
-        URI that ends in `.parquet`. (templated)
+    :param sources: The query's table names, each with the output of a LanceSnapshotOperator, with `Files(...)`,
+        or with a URI that ends in `.parquet`. (templated)
     :param sql: One query, or the path of a `.sql` file. (templated)
     :param job: In place of `sql`, a "module:function" that gets the sources and parameters as keywords,
         and returns a DataFrame.
+    :param functions: Python functions for the SQL to call, each as its name there → "module:function".
     :param transform: A "module:function" or "module:Class" that is run on each Arrow batch of the result.
     :param read_columns: The columns that the transform gets, if not all. What it returns takes their place.
         The others pass it by, so it must return one row for each that it gets, in the same order.
@@ -52,6 +56,7 @@ class LanceQueryOperator(LanceSparkJobOperator):
         target_uri: str,
         sql: str | None = None,
         job: str | None = None,
+        functions: Mapping[str, str] | Sequence[str] = (),
         transform: str | None = None,
         read_columns: Sequence[str] = (),
         checks: Checks | None = None,
@@ -69,14 +74,24 @@ class LanceQueryOperator(LanceSparkJobOperator):
         # What no template can change is refused while the DAG is parsed.
         for name, source in sources.items() if isinstance(sources, Mapping) else ():
             templated.require_pin_or_template(source, f"Source {name!r}")
+        if not isinstance(sources, Mapping | XComArg) and "{" not in (
+            sources if isinstance(sources, str) else ""
+        ):
+            raise TypeError("sources names each table for the query, as in sources={'crawl': pin.output}.")
+        if isinstance(sources, Mapping) and not sources and not target_as:
+            raise ValueError("The job has no source. Name at least one, as in sources={'crawl': pin.output}.")
         if (sql is None) == (job is None):
             raise ValueError("Give exactly one of sql and job.")
+        if callable(sql):
+            raise TypeError('sql is a function. To build a DataFrame in Python, give job="module:function".')
+        with templated.while_parsing():
+            self.functions = checked_functions(functions)
+            self.job = job if job is None else checked_name(job, "job")
+            self.transform = transform if transform is None else checked_name(transform, "transform")
         if not isinstance(new_table, NewTable | None):
             raise TypeError(f"new_table is a {type(new_table).__name__}. Give NewTable(schema=...).")
         self.sources = sources
         self.sql = sql
-        self.job = job
-        self.transform = transform
         self.read_columns = list(names(read_columns))
         self.checks = checks
         self.parameters = parameters
@@ -103,6 +118,7 @@ class LanceQueryOperator(LanceSparkJobOperator):
             read_columns=tuple(self.read_columns),
             target_as=self.target_as,
             code_version=None if templated.is_unset(self.code_version) else str(self.code_version),
+            functions=self.functions,
         )
 
     def write_options(self) -> dict[str, Any]:
@@ -114,5 +130,5 @@ class LanceQueryOperator(LanceSparkJobOperator):
         }
 
     def target(self, mode: Mode) -> Target:
-        table = TableRef(clean_uri(self.target_uri), self.target_conn_id or None)
+        table = LanceHook(self.target_conn_id).table(self.target_uri, declare=True)
         return Target(table, mode, self.checks and self.checks.rendered())

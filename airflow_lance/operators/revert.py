@@ -6,10 +6,10 @@ from typing import Any
 from airflow.sdk import Context
 
 from airflow_lance import templated
+from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.spark_job import LanceSparkJobOperator
 from lance_late_fetch.spec.job import Job, revert_job
 from lance_late_fetch.spec.pin import parse_version
-from lance_late_fetch.spec.table import TableRef, clean_uri
 
 
 class LanceRevertOperator(LanceSparkJobOperator):
@@ -48,7 +48,7 @@ class LanceRevertOperator(LanceSparkJobOperator):
         self.declare_tables(kwargs, reads=[], writes=[uri])
 
     def build_job(self, context: Context) -> Job:
-        table = TableRef(clean_uri(self.uri), self.lance_conn_id or None)
+        table = LanceHook(self.lance_conn_id).table(self.uri)
         return revert_job(
             table, self.partition, parse_version(self.to_version), force=templated.flag(self.force, "force")
         )

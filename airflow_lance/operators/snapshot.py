@@ -24,11 +24,12 @@ class LanceSnapshotOperator(LanceOperator):
     The latest version is pinned, unless one of `version`, `tag` and `asof` chooses another. A template
     that renders as nothing or as "None" counts as not given.
 
-    :param uri: The table. (templated)
+    :param uri: The table, or its name such as `catalog://web.pages`. (templated)
     :param lance_conn_id: Its connection. Local paths need none. (templated)
     :param version: A version number. (templated)
     :param tag: A tag's name. (templated)
     :param asof: The version that was the latest at this time, which is UTC if it has no zone. (templated)
+    :param branch: A branch, in place of the main line. `version` and `asof` then count on it. (templated)
     :param from_event: Pins the version that the run's asset events announced, if there are any, and no other
         is chosen.
     :param since: Exposes only the rows added after a version, an earlier pin, or for "target" after the last
@@ -36,7 +37,7 @@ class LanceSnapshotOperator(LanceOperator):
     :param hold: Protects the version from cleanup for this long. Only this needs write access.
     """
 
-    template_fields: Sequence[str] = ("uri", "lance_conn_id", "version", "tag", "asof", "since")
+    template_fields: Sequence[str] = ("uri", "lance_conn_id", "version", "tag", "asof", "branch", "since")
 
     def __init__(
         self,
@@ -46,6 +47,7 @@ class LanceSnapshotOperator(LanceOperator):
         version: int | str | None = None,
         tag: str | None = None,
         asof: datetime | str | None = None,
+        branch: str | None = None,
         from_event: bool = False,
         since: Any = None,
         hold: timedelta | None = None,
@@ -59,6 +61,7 @@ class LanceSnapshotOperator(LanceOperator):
         self.version = version
         self.tag = tag
         self.asof = asof
+        self.branch = branch
         self.from_event = from_event
         self.since = since
         self.hold = hold
@@ -77,13 +80,18 @@ class LanceSnapshotOperator(LanceOperator):
             if len(chosen) > 1:
                 raise JobError(f"Give at most one of version, tag and asof, not {' and '.join(chosen)}.")
             store = LanceHook(self.lance_conn_id).store(self.uri)
-            announced = self._announced(context, store) if self.from_event and not chosen else None
+            branch = None if templated.is_unset(self.branch) else str(self.branch).strip()
+            announced = (
+                self._announced(context, store) if self.from_event and not (chosen or branch) else None
+            )
             pin = announced or pin_version(
                 store,
                 version=parse_version(self.version) if "version" in chosen else None,
                 tag=str(self.tag).strip() if "tag" in chosen else None,
                 asof=templated.moment(self.asof, "asof") if "asof" in chosen else None,
+                branch=branch,
             )
+            store = store.beside(pin.uri)  # a branch has a folder of its own
             if self._since_is_a_task or not templated.is_unset(self.since):
                 pin = pin.starting(templated.since(self.since))
             self.log.info("Pinned version %s of %s", pin.version, pin.uri)

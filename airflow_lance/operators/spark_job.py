@@ -1,7 +1,7 @@
 """The base of the operators that publish through Spark."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
@@ -9,44 +9,39 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowException, AirflowSkipException
 from airflow.sdk.log import mask_secret, redact  # type: ignore[attr-defined]
 
-from airflow_lance import assets, templated
 from airflow_lance.attempts import attempt_for
-from airflow_lance.hooks import LanceHook
-from airflow_lance.launchers.airflow_hook import LateFetchSubmitHook, require_spark_connection
-from airflow_lance.launchers.settings import settings_hash
+from airflow_lance.hooks import LanceHook, options_of
+from airflow_lance.launchers.airflow_hook import LateFetchSubmitHook, checked_deploy_mode
+from airflow_lance.launchers.bundle import carried_settings, record_of, require_no_secret, write_bundle
+from airflow_lance.launchers.settings import effective_settings, settings_hash
 from airflow_lance.launchers.submission import Submission, submission_of
-from airflow_lance.lineage import Described, Lineage, described
 from airflow_lance.operators.base import LanceOperator
-from airflow_lance.report.advice import advice
-from airflow_lance.report.contents import Outcome, gather
-from airflow_lance.report.link import RunReportLink, keep
+from airflow_lance.operators.publishing import LancePublishingOperator, Try
 from lance_late_fetch.driver_protocol import error_from_json
 from lance_late_fetch.errors import LateFetchError, brief
-from lance_late_fetch.spec.backfill import Backfilled
 from lance_late_fetch.spec.job import Job
-from lance_late_fetch.spec.pin import Pin
-from lance_late_fetch.spec.query import Parquet, Query, names
-from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.query import Query, names
 from lance_late_fetch.spec.secrets import Credentials
 
-_LAST_SUCCESS = "lance_last_successful_try"
 
-
-class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
+class LanceSparkJobOperator(LancePublishingOperator, SparkSubmitOperator):
     """Hands a job to the engine's runner, and is its launcher.
 
     :param trust_indexes: The scalar indexes that scans may use, as `ds_idx` or `crawl.ds_idx`.
+    :param staging_uri: Stages the job in a folder below this URI, in place of running it. The task then gives
+        `application`, `py_files` and `arguments` for any submitter, which a LanceReceiptOperator follows. (templated)
+    :param staging_conn_id: The `lance` connection for that URI. The default is the target's. (templated)
     """
 
-    template_fields = SparkSubmitOperator.template_fields
-    operator_extra_links = (RunReportLink(),)
-    has_report = False
+    template_fields: Sequence[str] = ("staging_uri", "staging_conn_id", *SparkSubmitOperator.template_fields)
     _submission: Submission
 
     def __init__(
         self,
         *,
         trust_indexes: Sequence[str] = (),
+        staging_uri: str | None = None,
+        staging_conn_id: str | None = None,
         name: str = "airflow-lance {{ ti.dag_id }}.{{ ti.task_id }}",
         **kwargs: Any,
     ) -> None:
@@ -54,62 +49,65 @@ class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
             raise ValueError("This operator submits its own app, so it takes no `application`.")
         super().__init__(name=name, **kwargs)
         self.trust_indexes = list(names(trust_indexes))
+        self.staging_uri = staging_uri
+        self.staging_conn_id = staging_conn_id
+        #: The tables of a staged job, which its LanceReceiptOperator announces.
+        self.written_later: list[object] = []
+
+    def declare_tables(
+        self, arguments: Mapping[str, Any], reads: Iterable[object], writes: Iterable[object] = ()
+    ) -> None:
+        if self.staging_uri:
+            self.written_later, writes = list(writes), ()
+        super().declare_tables(arguments, reads, writes)
 
     def build_job(self, context: Context) -> Job:
         """Returns the job that the rendered arguments describe."""
         raise NotImplementedError
 
     def execute(self, context: Context) -> dict[str, Any]:  # type: ignore[override]
-        with templated.failing_at_once():
+        from lance_late_fetch import runner
+
+        with self.reporting_failure(context) as this:
             job = self.build_job(context)
             query = replace(job.query, has_secrets=_mask_secrets(job.query))
             attempt = attempt_for(context, self.retries, query, job.target)
             settings = settings_hash(self.conf or {}, self.properties_file)
-            return self._publish(context, replace(job, query=query, attempt=attempt, settings=settings))
+            job = replace(job, query=query, attempt=attempt, settings=settings)
+            this.job, this.credentials = job, job.credentials(options_of)
+            self.describe_inputs(job, this.credentials)
+            this.notes = _sources_that_moved_on(job, this.credentials) if attempt.is_cleared else []
+            for note in this.notes:
+                self.log.warning("%s", note)
+            if self.staging_uri is not None:
+                return self._stage(this, job)
+            if (outcome := runner.run(job, this.credentials, _InTask(self, this))) is None:
+                raise AirflowSkipException(job.why_nothing_ran)
+            return self.conclude(this, outcome)
 
-    def _publish(self, context: Context, job: Job) -> dict[str, Any]:
+    def _stage(self, this: Try, job: Job) -> dict[str, Any]:
         from lance_late_fetch import runner
 
-        query, target = job.query, job.target
-        store = LanceHook(target.table.conn_id).store(target.table.uri)
-        sources = {name: LanceHook(pin.conn_id).store(pin.uri) for name, pin in query.pins.items()}
-        credentials = Credentials({name: source.options for name, source in sources.items()}, store.options)
-        inputs = described((pin, sources[name]) for name, pin in query.pins.items())
-        inputs += [Described(source.uri) for source in query.sources.values() if isinstance(source, Parquet)]
-        self.lineage = Lineage(inputs)
-        try:
-            outcome = runner.run(job, credentials, _InTask(self, context))
-        except LateFetchError as error:
-            self._keep_report(context, job, credentials, error)
-            raise
-        if outcome is None:
+        require_no_secret(job)
+        instance, conn_id = this.context["ti"], self.staging_conn_id or job.target.table.conn_id
+        staging = LanceHook(conn_id).store(self.staging_uri)
+        if (prepared := runner.before_submitting(job, this.credentials)) is None:
+            instance.xcom_push("return_value", {"skipped": job.why_nothing_ran})
             raise AirflowSkipException(job.why_nothing_ran)
-        self.log.info("%s", outcome.summary())
-        receipts = _unannounced(context, outcome) if isinstance(outcome, Backfilled) else [outcome]
-        assets.announce(
-            context, self.outlets, store.uri, receipts, is_backfill=isinstance(outcome, Backfilled)
+        py_files = list(filter(None, map(str.strip, (self.py_files or "").split(","))))
+        conf = carried_settings(self.conf or {})
+        bundle = asdict(
+            write_bundle(staging, str(self.staging_uri), prepared, this.credentials, conf, py_files)
         )
-        last = sorted(receipts, key=lambda receipt: receipt.target_version or 0)[-1:]
-        published = [
-            Pin(store.uri, each.target_version or 0, commit_id=each.target_commit_id) for each in last
-        ]
-        self.lineage = Lineage(inputs, described((pin, store) for pin in published))
-        self._keep_report(context, job, credentials, outcome)
-        return outcome.to_json()
-
-    def _keep_report(self, context: Context, job: Job, credentials: Credentials, outcome: Outcome) -> None:
-        try:
-            report = gather(job, credentials, outcome)
-            for line in advice(report):
-                self.log.warning("Advice: %s", line)
-            keep(report, context["ti"])
-            self.has_report = True
-        except Exception as error:  # noqa: BLE001  Nothing about a report may change how the run ends.
-            self.log.warning("This run has no report: %s", brief(error))
+        self.log.info("Staged the job at %s.", bundle["uri"])
+        for key in ("application", "py_files", "arguments"):
+            instance.xcom_push(key, bundle[key])
+        return bundle | {"conn_id": conn_id, "job": record_of(prepared), "notes": this.notes}
 
     def submit(self, context: Context, job: Job, credentials: Credentials) -> None:
         """Starts the bundled app through SparkSubmitOperator, and waits for it."""
-        require_spark_connection(self._conn_id)
+        settings = effective_settings(self.conf or {}, self.properties_file)
+        self._deploy_mode = checked_deploy_mode(self._conn_id, self._deploy_mode, settings)
         # `durable` may reconnect to the job of an earlier try, but never to one from before a clear.
         self.external_id_key = f"{SparkSubmitOperator.external_id_key}:{job.attempt.run_key}"
         self._K8S_DRIVER_STATUS_KEY = f"{SparkSubmitOperator._K8S_DRIVER_STATUS_KEY}:{job.attempt.run_key}"
@@ -146,8 +144,9 @@ class LanceSparkJobOperator(LanceOperator, SparkSubmitOperator):
         hook = self._hook
         if not isinstance(hook, LateFetchSubmitHook) or hook.driver_is_remote:
             return error
-        hook.log_held_back_output()
-        return error if hook.exit_code is None else self._submission.failure(hook.exit_code)
+        cause = error if hook.exit_code is None else self._submission.failure(hook.exit_code)
+        hook.log_held_back_output(brief(cause).splitlines()[0])
+        return cause
 
     def _get_hook(self) -> LateFetchSubmitHook:
         hook = LateFetchSubmitHook.extending(super()._get_hook(), self._submission)
@@ -165,10 +164,11 @@ class _InTask:
     """The launcher of one try of a task."""
 
     operator: LanceSparkJobOperator
-    context: Context
+    this: Try
 
     def launch(self, job: Job, credentials: Credentials) -> None:
-        self.operator.submit(self.context, job, credentials)
+        self.this.may_have_launched = True
+        self.operator.submit(self.this.context, job, credentials)
 
 
 def pinned_uri(source: object) -> object:
@@ -179,18 +179,21 @@ def pinned_uri(source: object) -> object:
     return getattr(task, "uri", None) if isinstance(task, LanceOperator) else None
 
 
-def _unannounced(context: Context, outcome: Backfilled) -> list[Receipt]:
-    """Returns a backfill's receipts, with those of tries that failed before a clear and so emitted no event."""
-    store = context.get("task_state_store")
-    announced = store.get(_LAST_SUCCESS) if store is not None else None
-    if store is not None:
-        store.set(_LAST_SUCCESS, context["ti"].try_number)
-    earlier = [
-        each
-        for each in outcome.before_a_clear
-        if not isinstance(announced, int) or each.try_number > announced
-    ]
-    return [*earlier, *outcome.receipts]
+def _sources_that_moved_on(job: Job, credentials: Credentials) -> list[str]:
+    """Says which sources have changed since their pins. Whoever clears a task often expects it to see that."""
+    from lance_late_fetch.changes.new_data import look
+    from lance_late_fetch.table.store import Store
+
+    notes = []
+    for name, pin in job.query.pins.items():
+        if not pin.chosen and pin.uri != job.target.table.uri:
+            latest, has_changed = look(Store(pin.table, credentials.sources[name]), pin)
+            if latest and has_changed:
+                notes.append(
+                    f"{name} has moved on since its pin, from version {pin.version} to {latest.version}, and this "
+                    "run reads the pinned one. To see the new rows, clear the task that pinned it, with its downstream."
+                )
+    return notes
 
 
 def _mask_secrets(query: Query) -> bool:

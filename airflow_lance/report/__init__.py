@@ -1,3 +1,3 @@
-"""The run report: what it holds, its page, and how Airflow's UI reaches it."""
+"""The run report and the table's page: what they hold, and how Airflow's UI reaches them."""
 
 URL_PREFIX = "/lance"

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from airflow_lance.report.contents import Report
-from lance_late_fetch.spec.measurements import Files, Join, Stage
+from lance_late_fetch.spec.measurements import FileCount, Join, Stage
+from lance_late_fetch.spec.modes import AddColumns, Delete, Revert
 from lance_late_fetch.spec.receipt import size_text
+from lance_late_fetch.spec.values import partitions_label
 
 _SKEW = 4
 _NOTABLE_SECONDS = 10
@@ -12,12 +14,35 @@ _NOTABLE_ROWS = 100_000
 _FANOUT = 2
 _MANY_FILES = 100
 _SMALL_FILE_BYTES = 8 << 20
+_ABOUT_NO_ROWS = (
+    "To fail such a run, give Checks(min_rows=1). To wait for the data, put a LanceRowsSensor before it."
+)
+
+
+def warnings(report: Report) -> list[str]:
+    """Returns what may be wrong with a run that has succeeded: that it found no rows."""
+    receipt, empty = report.receipt, (report.backfill or {}).get("empty")
+    if empty:
+        return [f"No rows: {partitions_label(empty)} came out empty. {_ABOUT_NO_ROWS}"]
+    # To find no row to delete or to fill is the usual case.
+    if receipt is None or receipt.operation in (Delete.operation, AddColumns.operation, Revert.operation):
+        return []
+    scans = [
+        s for s in (report.measurements.scans if report.measurements else ()) if s.source != report.target_as
+    ]
+    has_all_scans = len(scans) == len(report.sources.keys() - {report.target_as})
+    if scans and has_all_scans and all(scan.is_complete and not scan.rows for scan in scans):
+        return [
+            f"No rows: the query read none from {', '.join(scan.source for scan in scans)}. {_ABOUT_NO_ROWS}"
+        ]
+    return [] if receipt.rows or receipt.skipped else [f"No rows: the result is empty. {_ABOUT_NO_ROWS}"]
 
 
 def advice(report: Report) -> list[str]:
     measured = report.measurements
     if measured is None:
         return []
+    binary = [name for name, source in report.sources.items() if source.get("format") == "binary"]
     lines = [
         f"Heavy column in a shuffle: the query needs the bytes of {column} after rows have moved. Join, group or "
         "sort by a hash of it, and compute other functions of it in a subquery on the table."
@@ -25,7 +50,7 @@ def advice(report: Report) -> list[str]:
     ]
     lines += [line for number, stage in enumerate(measured.stages, 1) for line in _skew(number, stage)]
     lines += [line for join in measured.joins for line in _fanout(join)]
-    lines += [line for files in measured.files for line in _small_files(files)]
+    lines += [line for files in measured.files if files.table not in binary for line in _small_files(files)]
     if measured.spilled_bytes:
         lines.append(
             f"Spill: Spark wrote {size_text(measured.spilled_bytes)} to disk for want of memory. Raise "
@@ -58,12 +83,12 @@ def _fanout(join: Join) -> Iterator[str]:
         )
 
 
-def _small_files(files: Files) -> Iterator[str]:
+def _small_files(files: FileCount) -> Iterator[str]:
     if files.count >= _MANY_FILES and files.bytes < files.count * _SMALL_FILE_BYTES:
         kind, remedy = (
             ("fragments", "Run LanceMaintenanceOperator on it.")
             if files.is_lance
-            else ("Parquet files", "Write it as fewer.")
+            else ("files", "Write them as fewer.")
         )
         size = size_text(files.bytes / files.count)
         yield f"Many small files: {files.table} has {files.count:,} {kind} of {size} on average. {remedy}"

@@ -1,21 +1,24 @@
 """What a report holds. It is kept as data, and becomes a page only when it is opened."""
 
-from dataclasses import dataclass
-from datetime import datetime
-from inspect import cleandoc
-from typing import Any
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import TypeAdapter
 
-from lance_late_fetch.errors import LateFetchError, TransientError
-from lance_late_fetch.spec.backfill import Backfilled
+from lance_late_fetch.errors import LateFetchError, TransientError, brief
+from lance_late_fetch.spec.backfill import Backfill, Backfilled
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.measurements import Measurements
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.receipt_formats import upgrade_format_1
-from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.spec.secrets import Credentials, redact
+from lance_late_fetch.spec.values import partitions_label
 
-Outcome = Receipt | Backfilled | LateFetchError
+if TYPE_CHECKING:
+    from lance_late_fetch.commit.receipt_log import ReceiptLog
+
+Outcome = Receipt | Backfilled | BaseException
 
 _NOT_KEPT = "A delete's condition and parameters are not kept."
 
@@ -26,9 +29,9 @@ class Report:
     try_number: int
     started_at: datetime
     target_uri: str
-    #: Name → pin, or for Parquet its URI and files.
+    #: Name → pin, or else its URI and files.
     sources: dict[str, dict[str, Any]]
-    #: The SQL, or the name of the job's function.
+    #: The SQL as Spark got it, or the name of the job's function.
     query: str
     transform: str | None
     parameters: dict[str, str]
@@ -38,6 +41,20 @@ class Report:
     measurements: Measurements | None
     #: For a backfill, what its task returns. The measurements are then those of its last partition.
     backfill: dict[str, Any] | None = None
+    #: After a failure, what has become of the table.
+    aftermath: str | None = None
+    has_reached_target: bool = True
+    #: Warnings that the figures do not tell.
+    notes: list[str] = field(default_factory=list)
+    #: The name under which the query has read its own target.
+    target_as: str | None = None
+
+    def of_try(
+        self, run: dict[str, Any], try_number: int, started_at: datetime | None, notes: list[str]
+    ) -> Self:
+        """Returns it as the report of a task's try, which need not be the one that has published."""
+        started_at = datetime.fromtimestamp((started_at or self.started_at).timestamp(), UTC)
+        return replace(self, run=run, try_number=try_number, started_at=started_at, notes=notes)
 
 
 def stored_report(data: dict[str, Any]) -> Report:
@@ -47,28 +64,82 @@ def stored_report(data: dict[str, Any]) -> Report:
     return TypeAdapter(Report).validate_python(data)
 
 
-def gather(job: Job, credentials: Credentials, outcome: Outcome) -> Report:
+def gather(job: Job, credentials: Credentials, outcome: Outcome, *, may_have_launched: bool = True) -> Report:
+    from lance_late_fetch.commit.receipt_log import ReceiptLog
     from lance_late_fetch.table import layout
     from lance_late_fetch.table.store import Store
 
-    query, attempt = job.query, job.attempt
+    query, attempt, target = job.query, job.attempt, Store(job.target.table, credentials.target)
     receipt = outcome if isinstance(outcome, Receipt) else None
-    # After an error of the store, a retry may yet find this try's commit, and then needs its figures.
-    target = Store(job.target.table, credentials.target)
     path = layout.measurements(attempt.run_key, (receipt or attempt).try_number)
-    measured = target.read_json(path) if isinstance(outcome, TransientError) else target.take_json(path)
+    measured, aftermath, has_reached_target = None, None, True
+    try:
+        if isinstance(outcome, BaseException):
+            aftermath = _aftermath(job, ReceiptLog(target))
+        # After an error of the store, a retry may yet find this try's commit, and then needs its figures.
+        measured = target.read_json(path) if isinstance(outcome, TransientError) else target.take_json(path)
+    except LateFetchError:
+        has_reached_target = False
+        if isinstance(outcome, BaseException):
+            aftermath = aftermath or _without_a_look(may_have_launched)
     given = {name: source.to_json() for name, source in query.sources.items()}
     return Report(
         run=dict(attempt.run),
-        try_number=receipt.try_number if receipt else attempt.try_number,
-        started_at=datetime.fromisoformat(receipt.started_at) if receipt else attempt.started_at,
-        target_uri=target.uri,
+        try_number=attempt.try_number,
+        started_at=attempt.started_at,
+        target_uri=target.table.name,
         sources=receipt.sources if receipt else given,
-        query=cleandoc(query.sql or query.job or _NOT_KEPT),
+        query=query.sql or query.job or _NOT_KEPT,
         transform=query.transform,
         parameters={name: repr(value) for name, value in query.parameters.items() if query.where is None},
         receipt=receipt,
-        error=str(outcome) if isinstance(outcome, LateFetchError) else None,
+        error=redact(brief(outcome), credentials.secrets) if isinstance(outcome, BaseException) else None,
         measurements=TypeAdapter(Measurements).validate_python(measured) if measured else None,
         backfill=outcome.to_json() if isinstance(outcome, Backfilled) else None,
+        aftermath=aftermath,
+        has_reached_target=has_reached_target,
+        target_as=query.target_as,
     )
+
+
+def before_a_job(target: str, error: BaseException, *, may_have_launched: bool) -> Report:
+    """Returns the report of a task that has failed before it knew its job, as on an unknown connection."""
+    return Report(
+        run={},
+        try_number=0,
+        started_at=datetime.now(UTC),
+        target_uri=target,
+        sources={},
+        query="",
+        transform=None,
+        parameters={},
+        receipt=None,
+        error=brief(error),
+        measurements=None,
+        aftermath=_without_a_look(may_have_launched),
+        has_reached_target=False,
+    )
+
+
+def _without_a_look(may_have_launched: bool) -> str:
+    if may_have_launched:
+        return "This try could not look at the table, which has all of the run's result or none."
+    return "The table is unchanged by this try, which failed before Spark started."
+
+
+def _aftermath(job: Job, log: "ReceiptLog") -> str:
+    keys = [run.attempt.run_key for run in job.runs]
+    published = [receipt.partition for key in keys if (receipt := log.receipt_of(key))]
+    if published and isinstance(job, Backfill):
+        return (
+            f"The backfill has published {partitions_label(published)}. The rest of the table is unchanged."
+        )
+    if published:
+        return "The run has published all the same. A retry finds its receipt."
+    wanted = set(keys)
+    entries = log.entries(lambda name: name.run_key in wanted)
+    if any(e.receipt.try_number == job.attempt.try_number and not e.receipt.target_version for e in entries):
+        return (
+            "The table was unchanged when this try ended, but its commit may still arrive. A retry finds out."
+        )
+    return "The table is unchanged: this run has published nothing."

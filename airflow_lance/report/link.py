@@ -1,40 +1,65 @@
-"""The task's link to its report."""
+"""The links from a task to its pages, and from those pages back."""
 
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from airflow.sdk import BaseOperator, BaseOperatorLink
-from airflow.sdk.bases.xcom import BaseXCom
 from airflow.sdk.configuration import conf
-from airflow.sdk.log import redact  # type: ignore[attr-defined]
-from pydantic import TypeAdapter
 
 from airflow_lance.attempts import identity_of
 from airflow_lance.report import URL_PREFIX
-from airflow_lance.report.contents import Report
-
-XCOM_KEY = "lance_report"
 
 
-class RunReportLink(BaseOperatorLink):
+class AirflowLinks:
+    """Each takes a task instance as a receipt names it, and returns None for a run that was no task."""
+
+    def __init__(self) -> None:
+        self.base = (conf.get("api", "base_url", fallback=None) or "").rstrip("/")
+
+    def report(self, run: Mapping[str, Any], try_number: int) -> str | None:
+        return self._page("report", run, try_number=try_number)
+
+    def table(self, run: Mapping[str, Any]) -> str | None:
+        return self._page("table", run)
+
+    def task(self, run: Mapping[str, Any], try_number: int | None = None) -> str | None:
+        if "dag_id" not in run:
+            return None
+        dag, run_id, task = (quote(str(run[name]), safe="") for name in ("dag_id", "run_id", "task_id"))
+        mapped = "" if run.get("map_index", -1) == -1 else f"/mapped/{quote(str(run['map_index']), safe='')}"
+        of_try = f"?try_number={try_number}" if try_number else ""
+        return f"{self.base}/dags/{dag}/runs/{run_id}/tasks/{task}{mapped}{of_try}"
+
+    def _page(self, name: str, run: Mapping[str, Any], **more: int) -> str | None:
+        return f"{self.base}{URL_PREFIX}/{name}?{urlencode({**run, **more})}" if "dag_id" in run else None
+
+
+class _Link(BaseOperatorLink):
+    @property
+    def operators(self) -> list[type[BaseOperator]]:  # type: ignore[override]
+        """For these classes the API server asks for each try's link. For others it shows that of the latest try."""
+        from airflow_lance import operators
+        from airflow_lance.operators.publishing import LancePublishingOperator
+
+        exported = (getattr(operators, name) for name in operators.__all__)
+        return [
+            each for each in exported if isinstance(each, type) and issubclass(each, LancePublishingOperator)
+        ]
+
+
+class RunReportLink(_Link):
     name = "Run report"
 
     def get_link(self, operator: BaseOperator, *, ti_key: Any) -> str:
-        if not getattr(operator, "has_report", False):
-            return ""
-        base = (conf.get("api", "base_url", fallback=None) or "").rstrip("/")
-        return f"{base}{URL_PREFIX}/report?{urlencode(identity_of(ti_key))}"
+        return AirflowLinks().report(identity_of(ti_key), ti_key.try_number) or ""
 
 
-def keep(report: Report, task_instance: Any) -> None:
-    """Stores a report in Airflow's database. It bypasses any XCom backend, which the API server cannot read."""
-    measured = report.measurements
-    masked = replace(
-        report,
-        query=str(redact(report.query)),
-        parameters={name: str(redact(value, name)) for name, value in report.parameters.items()},
-        error=report.error and str(redact(report.error)),
-        measurements=measured and replace(measured, plan=[str(redact(line)) for line in measured.plan]),
-    )
-    BaseXCom.set(XCOM_KEY, TypeAdapter(Report).dump_python(masked, mode="json"), **identity_of(task_instance))
+class TableLink(_Link):
+    name = "Table"
+
+    def get_link(self, operator: BaseOperator, *, ti_key: Any) -> str:
+        return AirflowLinks().table(identity_of(ti_key)) or ""
+
+
+LINKS = (RunReportLink(), TableLink())

@@ -1,20 +1,16 @@
-"""A report as one HTML page, which loads nothing and runs no script."""
+"""A report as one HTML page."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from airflow_lance.report.advice import advice
+from airflow_lance.report.advice import advice, warnings
 from airflow_lance.report.contents import Report
-from lance_late_fetch.spec.receipt import size_text
-from lance_late_fetch.spec.values import as_ranges
-
-CONTENT_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+from airflow_lance.report.html import Links, fill
 
 
 @dataclass(frozen=True)
 class Step:
-    """One column of the picture."""
+    """One row of the picture."""
 
     name: str
     rows: int | None
@@ -26,16 +22,13 @@ class Step:
     is_partial: bool = False
 
 
-def render(report: Report) -> str:
-    templates = Environment(
-        loader=PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters |= {"size": size_text, "number": "{:,}".format, "ranges": as_ranges}
-    return templates.get_template("page.html").render(
+def render(report: Report, links: Links | None = None, tries: Sequence[int] = ()) -> str:
+    """`tries` are those of its task that have a report."""
+    return fill(
+        "report.html",
+        links,
+        tries=tries,
+        warnings=[*warnings(report), *report.notes],
         report=report,
         receipt=report.receipt,
         backfill=report.backfill,
@@ -43,7 +36,6 @@ def render(report: Report) -> str:
         measured=report.measurements,
         steps=_steps(report),
         advice=advice(report),
-        content_policy=CONTENT_POLICY,
     )
 
 

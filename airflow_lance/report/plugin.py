@@ -1,4 +1,4 @@
-"""Mounts the report's page in Airflow's API server, and has that server mask Lance's secret options."""
+"""Mounts the pages in Airflow's API server, and has that server mask Lance's secret options."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from airflow._shared.secrets_masker import _secrets_masker
 from airflow.plugins_manager import AirflowPlugin
 
 from airflow_lance.report import URL_PREFIX
+from airflow_lance.report.link import LINKS
 
 #: Parts of the names of Lance's secret options that Airflow would show in clear in a connection's Extra.
 _SECRET_NAMES = ("account_key", "master_key", "sas_key", "customer_key", "encryption_key")
@@ -23,6 +24,7 @@ class _LazyApp:
 class LancePlugin(AirflowPlugin):
     name = "lance"
     fastapi_apps = [{"name": "Lance run reports", "app": _LazyApp(), "url_prefix": URL_PREFIX}]  # noqa: RUF012
+    operator_extra_links = list(LINKS)  # noqa: RUF012
 
     @classmethod
     def on_load(cls, *args: Any, **kwargs: Any) -> None:

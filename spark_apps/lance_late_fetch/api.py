@@ -35,6 +35,8 @@ from lance_late_fetch.spec.query import Query, names
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.spec.table import TableRef, clean_uri
+from lance_late_fetch.supported import NO_SPARK_CONNECT
+from lance_late_fetch.table.catalog import locate
 from lance_late_fetch.table.pins import pin_version
 from lance_late_fetch.table.store import Store
 
@@ -47,6 +49,7 @@ def read(
     *,
     version: int | str | None = None,
     since: int | str | None = None,
+    branch: str | None = None,
     storage_options: Mapping[str, str] | None = None,
     with_address: bool = False,
 ) -> DataFrame:
@@ -55,8 +58,11 @@ def read(
     `since` keeps only the rows that were added after a version. With `since="target"`, they are those that the
     target of an incremental `publish` lacks. `with_address` adds the columns `_rowaddr` and `_fragid`.
     """
+    if ".connect." in type(spark).__module__:
+        raise JobError(NO_SPARK_CONNECT)
     store = Store.at(clean_uri(uri), storage_options)
-    pin = pin_version(store, version=None if version is None else parse_version(version))
+    pin = pin_version(store, version=None if version is None else parse_version(version), branch=branch)
+    store = store.beside(pin.uri)
     frame = opened_in(spark).add(
         spark, pin if since is None else pin.starting(parse_since(since)), store, with_address
     )
@@ -167,7 +173,11 @@ def publish(
             read_columns=names(read_columns),
             trust_indexes=names(trust_indexes),
         )
-    target = Target(TableRef(clean_uri(uri)), mode, checks and checks.rendered())
+    target = Target(
+        locate(TableRef(clean_uri(uri)), storage_options or {}, declare=True),
+        mode,
+        checks and checks.rendered(),
+    )
     credentials = Credentials(
         {name: t.store.options for name, t in tables.items()}, dict(storage_options or {})
     )

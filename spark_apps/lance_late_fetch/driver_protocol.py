@@ -10,7 +10,8 @@ from typing import Any, Literal
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError
 from lance_late_fetch.spec.secrets import Credentials, redact
 
-#: What to do, as `{"jobs": [job, …]}` or `{"explain": query, "target": target}`. It lies in the engine's archive.
+#: What to do, in the engine's archive: `{"jobs": [job, …]}`, or `{"query": …, "target": …}` to explain it, or the
+#: same with a `limit` to preview it. A bundle's also has `staged`: its Spark settings, and its options without keys.
 REQUEST_FILE = "request.json"
 #: The credentials are split into two parts, each of which is random noise without the other. One is this file
 #: in the archive, and the other travels with the driver's settings. Kubernetes shows those in a ConfigMap.
@@ -20,7 +21,7 @@ SECRETS_VARIABLE = "AIRFLOW_LANCE_SECRET"
 #: In cluster mode it goes by a Spark property. Spark masks the value of a key that says "secret".
 SECRETS_PROPERTY = "spark.airflowLance.secret"
 
-EventKind = Literal["log", "explanation", "failure", "jvm"]
+EventKind = Literal["log", "explanation", "preview", "failure", "jvm"]
 
 _MARK = "@airflow-lance "
 

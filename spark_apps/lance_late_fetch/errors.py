@@ -22,6 +22,10 @@ class JobError(LateFetchError):
     retryable = False
 
 
+class NotInCatalog(JobError):
+    """No table has that name, or none yet."""
+
+
 class Superseded(JobError):
     """Another run has published these rows, and this run must not replace them."""
 

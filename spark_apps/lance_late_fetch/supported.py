@@ -1,12 +1,23 @@
-"""The releases of pylance that the engine runs on."""
+"""The releases of pylance and Spark that the engine runs on."""
 
 import sys
 
 from lance_late_fetch.errors import JobError
 
 PYLANCE_MAJOR = 15
-#: What a Spark worker must have installed.
-REQUIREMENTS = f'"pylance>={PYLANCE_MAJOR},<{PYLANCE_MAJOR + 1}" pyarrow numpy'
+#: What the cluster's Python must have. Only a driver needs pandas, and only because PySpark asks for it.
+REQUIREMENTS = f'"pylance>={PYLANCE_MAJOR},<{PYLANCE_MAJOR + 1}" pyarrow numpy pandas'
+#: CI runs the contract and query tests on each.
+SPARK_RELEASES = ("3.5", "4.0", "4.1", "4.2", "4.3")
+NO_SPARK_CONNECT = (
+    "Late fetch rewrites the query's plan in Spark's driver, which Spark Connect does not reach. Submit to a master "
+    "such as yarn or spark://…, or stage the job with staging_uri (airflow-lance bundle) for the cluster's "
+    "own submitter."
+)
+
+
+def is_tested_spark(version: str) -> bool:
+    return ".".join(version.split(".")[:2]) in SPARK_RELEASES
 
 
 def require_supported_pylance(who: str) -> None:

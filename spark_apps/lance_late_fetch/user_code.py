@@ -3,6 +3,7 @@
 import pkgutil
 import re
 import traceback
+from collections.abc import Mapping
 from typing import Any
 
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError
@@ -12,11 +13,30 @@ _ENGINE = re.compile(r"lance_late_fetch[/\\]")
 
 
 def checked_name(name: object, what: str) -> str:
+    if callable(name):
+        raise JobError(
+            f"{what} is a function, and the cluster needs its name. Put it in a module of its own, ship that with "
+            f'py_files, and give "module:{getattr(name, "__name__", "function")}".'
+        )
     if not isinstance(name, str) or not _NAME.fullmatch(name.strip()):
         raise JobError(
             f'{what} is {name!r}. Name it as "module:function", so that the cluster can import it.'
         )
     return name.strip()
+
+
+def checked_functions(functions: object) -> dict[str, str]:
+    """Takes each function under its name in SQL, or a list of those that keep their own names."""
+    if isinstance(functions, Mapping):
+        named = {str(name): checked_name(given, f"Function {name}") for name, given in functions.items()}
+    else:
+        listed = functions if isinstance(functions, list | tuple) else [functions]
+        given = [checked_name(each, "An entry of functions") for each in listed]
+        named = {re.split(r"[:.]", each)[-1]: each for each in given}
+    for name in named:
+        if not name.isidentifier():
+            raise JobError(f"SQL cannot call a function named {name!r}. Use letters, digits and underscores.")
+    return named
 
 
 def load(name: str) -> Any:
@@ -34,5 +54,6 @@ def failure(what: str, error: Exception) -> LateFetchError:
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not _ENGINE.search(frame.filename)
     ]
-    text = "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip()
-    return (TransientError if isinstance(error, OSError | MemoryError) else JobError)(f"{what}:\n{text}")
+    cause = "".join(traceback.format_exception_only(error)).rstrip()
+    text = "".join([f"{what}: {cause}\n", *traceback.format_list(frames)]).rstrip()
+    return (TransientError if isinstance(error, OSError | MemoryError) else JobError)(text)

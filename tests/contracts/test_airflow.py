@@ -22,7 +22,14 @@ OF_THE_HOOK = {
         "_is_yarn_cluster_mode",
     ),
 }
-OF_THE_OPERATOR = {"_conn_id", "_hook", "_get_hook", "_K8S_DRIVER_STATUS_KEY", "_yarn_track_via_rm_api"}
+OF_THE_OPERATOR = {
+    "_conn_id",
+    "_deploy_mode",
+    "_hook",
+    "_get_hook",
+    "_K8S_DRIVER_STATUS_KEY",
+    "_yarn_track_via_rm_api",
+}
 
 
 def test_spark_provider_has_the_private_names(monkeypatch):

@@ -173,3 +173,12 @@ def test_tracked_files_has_those_of_indexes_and_of_old_versions(tmp_path):
         set(files.read_all()["path"].to_pylist()) for files in (dataset.tracked_files(), dataset.all_files())
     )
     assert {path.partition("/")[0] for path in every - tracked} <= {"_versions"}
+
+
+def test_dataset_with_any_manifest_lists_a_folder_with_sizes_and_times(tmp_path):
+    (tmp_path / "a.json").write_text("{}")
+    manifest = lance.write_dataset(pa.table({"n": [1]}), "memory://model")._ds.serialized_manifest()
+    (batch,) = lance.LanceDataset(str(tmp_path), 1, serialized_manifest=manifest).all_files()
+    (file,) = batch.to_pylist()
+    assert (file["path"], file["size_bytes"]) == ("a.json", 2)
+    assert file["last_modified"].timestamp() == pytest.approx((tmp_path / "a.json").stat().st_mtime)

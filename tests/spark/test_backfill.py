@@ -15,9 +15,10 @@ from lance_late_fetch.modes import dynamic
 from lance_late_fetch.spark import run
 from lance_late_fetch.spec.backfill import Backfill, job_from_json
 from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.files import Parquet
 from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.modes import ReplaceDynamic, ReplacePartition
-from lance_late_fetch.spec.query import Parquet, Query
+from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.table import TableRef
 from tests.support.days import FIRST_SEEN, first_seen_by_duckdb
 from tests.support.engine import crawl, page, pins, read, rows, supported
@@ -82,7 +83,7 @@ def test_parquet_source_counts_by_its_files(engine, monkeypatch):
         patch.setattr(run.InSession, "launch", None)
         assert backfill(engine, sql, "ab", **sources) == ""
     with monkeypatch.context() as patch:  # as for a store that only Spark can list
-        patch.setattr("lance_late_fetch.runner.backfill.local_files_hash", lambda *_: None)
+        patch.setattr("lance_late_fetch.reading.listings._local_parquet_hash", lambda *_: None)
         assert backfill(engine, sql, "ab", **sources) == ""
     pq.write_table(pa.table({"id": [2]}), folder / "1.parquet")
     assert "Out of date: ds=a; ds=b." in CliRunner().invoke(main, ["status", engine.target]).stdout

@@ -12,7 +12,7 @@ import pytest
 from lance.arrow import bfloat16_array
 
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.spec.query import Parquet
+from lance_late_fetch.spec.files import Parquet
 from tests.support.engine import page, read, rows
 from tests.support.fixtures import unpacked
 

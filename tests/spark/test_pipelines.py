@@ -15,7 +15,8 @@ from lance_late_fetch.reading.statistics import Statistics
 from lance_late_fetch.spark.inputs import open_inputs
 from lance_late_fetch.spark.parquet import list_parquet
 from lance_late_fetch.spec.attempt import Attempt
-from lance_late_fetch.spec.query import Parquet, Query
+from lance_late_fetch.spec.files import Parquet
+from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.secrets import Credentials
 from tests.support.engine import page, read, rows
 from tests.support.manual import examples

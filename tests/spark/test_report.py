@@ -16,9 +16,10 @@ from airflow_lance.report.page import render
 from lance_late_fetch.errors import LateFetchError
 from lance_late_fetch.spark import progress
 from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.files import Parquet
 from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.modes import Overwrite
-from lance_late_fetch.spec.query import Parquet, Query
+from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.spec.table import TableRef
 from tests.support.engine import crawl, pins, read
@@ -75,7 +76,6 @@ def test_figures_are_those_of_the_data(reported, engine, tmp_path):
     assert all(0 < stage.median_seconds <= stage.slowest_seconds for stage in measured.stages)
     assert advice(report) == []
     page = Page(report)
-    assert "svg" in page.tags
     assert all(text in page.text for text in (f"{result.num_rows} rows", source.uri, "t.html", "an estimate"))
     assert list(Path(engine.target).glob("_airflow_lance/measurements/*")) == []
 
@@ -139,6 +139,7 @@ def test_failed_run_has_a_report_in_which_text_stays_text(reported, engine):
     page = Page(report)
     assert markup in report.error
     assert report.measurements.written_rows == 2
+    assert "The table is unchanged" in page.text
     assert page.text.count(markup) == 4  # in the error, the query, the parameter and the pushed filter
     assert "no commit seen" in page.text
     assert page.tags.isdisjoint({"script", "img", "i", "u", "link"})
@@ -166,3 +167,24 @@ def test_progress_within_a_task(reported, engine, tmp_path, monkeypatch, caplog)
     assert done == sorted(done)
     assert len(set(done)) > 2
     assert list(Path(engine.target).glob("_airflow_lance/progress/*")) == []
+
+
+def test_progress_names_the_query_while_it_runs(reported, engine, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "SECONDS_APART", 0.1)
+    caplog.set_level(logging.INFO, "lance_late_fetch")
+    sql = "SELECT dawdle(id) AS key, count(*) AS n FROM t GROUP BY 1"
+    query = Query(pins({"t": crawl(tmp_path / "t", rows=5)}), sql, functions=["tests.steps:dawdle"])
+    engine.publish(Job(query, Target(TableRef(engine.target), Overwrite())))
+    assert re.findall(r"(Query and sort|Fetch and write): ", caplog.text)[:5] == ["Query and sort"] * 5
+
+
+@pytest.mark.parametrize(
+    ("sql", "warning"),
+    [
+        ("SELECT count(*) AS n FROM t WHERE ds = 'c'", "the query read none from t"),
+        ("SELECT * FROM t WHERE score * 2 > 5", "the result is empty"),
+    ],
+)
+def test_run_without_rows_warns_at_the_top(reported, tmp_path, sql, warning):
+    top = Page(reported(sql, t=crawl(tmp_path / "t"))).text.partition("Published")[0]
+    assert all(words in top for words in (warning, "min_rows", "LanceRowsSensor"))

@@ -37,6 +37,13 @@ def new_bucket(endpoint, name=None):
     return f"s3://{name}"
 
 
+def client(endpoint):
+    import boto3
+
+    keys = {"aws_access_key_id": "dummy-key-id", "aws_secret_access_key": SECRET_KEY}
+    return boto3.client("s3", endpoint_url=endpoint, region_name="us-east-1", **keys)
+
+
 def storage_options(endpoint):
     return {
         "aws_access_key_id": "dummy-key-id",

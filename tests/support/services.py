@@ -111,7 +111,8 @@ def manuals_worker_requirements():
 
 
 class Cluster:
-    def __init__(self, folder):
+    def __init__(self, folder, cores=2):
+        self.cores = cores
         self.folder, self.port, self.ui_port = folder, free_port(), free_port()
         self.app_ui_port = free_port()
         self.url = f"spark://127.0.0.1:{self.port}"
@@ -132,7 +133,7 @@ class Cluster:
             "org.apache.spark.deploy.worker.Worker",
             *on_loopback,
             "--cores",
-            "2",
+            str(self.cores),
             "--memory",
             "2g",
         ]

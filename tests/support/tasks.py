@@ -6,11 +6,13 @@ from datetime import UTC, datetime
 from types import SimpleNamespace
 
 from airflow_lance.operators import LanceLateFetchSparkOperator, LanceSnapshotOperator
+from airflow_lance.report.contents import stored_report
+from airflow_lance.report.kept import REPORT_KEY, unpacked
 from tests.support import s3
 
 
 class StateStore(dict):
-    def set(self, key, value):
+    def set(self, key, value, retention=None):
         self[key] = value
 
     def delete(self, key):
@@ -27,8 +29,16 @@ def context(try_number=1, max_tries=2, store=None):
         max_tries=max_tries,
         start_date=datetime.now(UTC),
         stats_tags={},
+        xcoms={},
     )
+    instance.xcom_push = instance.xcoms.__setitem__
     return {"ti": instance, "task_state_store": StateStore() if store is None else store}
+
+
+def report_of(context):
+    """The report that a try has kept."""
+    packed = context["task_state_store"][f"{REPORT_KEY}:{context['ti'].try_number}"]
+    return stored_report(json.loads(unpacked(packed)))
 
 
 def connect(monkeypatch, **fields):

@@ -11,21 +11,15 @@ from pathlib import Path
 import lance
 import pyarrow as pa
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from airflow_lance.assets import lance_asset
 from tests.support import engine, s3
+from tests.support.browser import signed_in
 from tests.support.days import day, first_seen_by_duckdb, numbers
 from tests.support.engine import crawl
-from tests.support.services import PASSWORD, Airflow, wait_for
+from tests.support.services import Airflow, wait_for
 from tests.support.tasks import lake_connection
-
-QUIET_BROWSER = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-quic",
-    "--disable-sync",
-]
 
 
 @pytest.fixture(scope="module")
@@ -61,18 +55,7 @@ def airflow(tmp_path_factory, s3_endpoint, lake):
 
 @pytest.fixture
 def page(airflow):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert chromium, "These tests need Chromium on PATH"
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER)
-        opened = browser.new_context(viewport={"width": 1400, "height": 1100}, locale="en-US").new_page()
-        opened.set_default_timeout(90_000)
-        expect.set_options(timeout=90_000)
-        opened.goto(airflow.url)
-        opened.locator("[name=username]").fill("admin")
-        opened.locator("[name=password]").fill(PASSWORD)
-        opened.get_by_role("button", name="Sign in").click()
-        expect(opened.get_by_role("link", name="Dags", exact=True).first).to_be_visible()
+    with signed_in(airflow) as opened:
         yield opened
 
 
@@ -122,6 +105,9 @@ def test_append_starts_a_dag_whose_output_starts_another(airflow, lake, s3_endpo
         "partition": first["partition"],
         "columns": [],
         "rows": 3,
+        "rows_added": 3,
+        "rows_removed": 0,
+        "total_rows": 8,
     }
     sizes = lance.dataset(f"{lake}/page_sizes.lance", **options)
     assert sorted(sizes.to_table()["id"].to_pylist()) == list(range(8))
@@ -185,7 +171,6 @@ def test_deferred_sensors_and_the_link_to_the_report(airflow, s3_endpoint, tmp_p
     link.click()
     expect(page.locator("body")).to_contain_text("Published 7 rows")
     expect(page.locator("pre")).to_contain_text("(:api_token, '<b>')")
-    expect(page.get_by_role("img")).to_be_visible()
     assert "not-for-the-report" not in page.content() + airflow.log("awaits", run_id, "copy")
     with pytest.raises(urllib.error.HTTPError, match="401"):
         urllib.request.urlopen(page.url)

@@ -1,9 +1,11 @@
 """The Spark operator, with a real spark-submit. A script in its place plays the clusters that cannot run here."""
 
 import base64
+import json
 import os
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lance
@@ -32,7 +34,7 @@ from tests.support import s3
 from tests.support.engine import crawl
 from tests.support.runs import copy
 from tests.support.services import bare_python, command_lines, wait_for
-from tests.support.tasks import StateStore, connect, context, lake_connection, late_fetch, pin
+from tests.support.tasks import StateStore, connect, context, lake_connection, late_fetch, pin, report_of
 
 
 @pytest.fixture
@@ -57,7 +59,10 @@ def spark_submit(tmp_path, monkeypatch):
     return install
 
 
-def test_retry_returns_the_receipt_without_spark_and_a_clear_needs_spark(job, spark_submit, tmp_path):
+def test_retry_returns_the_receipt_without_spark_and_a_clear_needs_spark(
+    job, spark_submit, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("SPARK_REMOTE", "sc://127.0.0.1:1")  # it must not matter
     receipt = job(overwrite="False", source=str(pin(tmp_path / "t"))).execute(context())
     assert receipt.items() >= {"rows": 10, "target_version": 1, "late_columns": ["t.html"]}.items()
     assert receipt["run"] == {"dag_id": "dag", "task_id": "task", "run_id": "run", "map_index": -1}
@@ -118,11 +123,80 @@ def test_python_without_pylance(job, tmp_path, setting, message):
         ({"replace_partition": None}, "exactly one way"),
         ({"overwrite": True}, "exactly one way"),
         ({"application": "mine.py"}, "its own app"),
+        ({"source": Path("/drops/images")}, r"Files\(uri, format\)"),
+        ({"source": "s3://drops/{{ ds }}/"}, r"Files\(uri, format\)"),
+        ({"transform": len}, 'is a function.* "module:len"'),
+        ({"sql": None, "job": "jobs.dedupe"}, "module:function"),
+        ({"functions": {"size": len}}, "is a function"),
     ],
 )
 def test_mistake_is_refused_while_the_dag_is_parsed(job, options, message):
     with pytest.raises(ValueError, match=message):
         job(**options)
+
+
+def test_job_without_sources_is_refused_while_the_dag_is_parsed():
+    with pytest.raises(ValueError, match="has no source"):
+        LanceLateFetchSparkOperator(task_id="t", sources={}, sql="SELECT 1", target_uri="x", overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("connection", "conf"),
+    [
+        ({"conn_type": "spark_connect", "host": "127.0.0.1", "port": 1}, {}),
+        ({"conn_type": "spark", "host": "sc://127.0.0.1:1"}, {}),
+        ({"conn_type": "spark", "host": "local[1]"}, {"spark.remote": "sc://127.0.0.1:1"}),
+        ({"conn_type": "spark", "host": "local[1]"}, {"spark.api.mode": "Connect"}),
+    ],
+)
+def test_spark_connect_is_refused(job, monkeypatch, connection, conf):
+    with pytest.raises(AirflowFailException, match="Spark Connect .* staging_uri"):
+        job(conn_id=connect(monkeypatch, **connection), conf=conf).execute(context())
+
+
+@pytest.mark.parametrize("place", ["conf", "properties_file", "site", "variable", "connection"])
+def test_kill_reaches_yarn_wherever_cluster_mode_is_set(job, spark_submit, monkeypatch, tmp_path, place):
+    (file := tmp_path / "spark-defaults.conf").write_text("spark.submit.deployMode cluster\n")
+    options = {"conf": {"spark.submit.deployMode": "cluster"}, "properties_file": str(file)}
+    variables = {"site": ("SPARK_CONF_DIR", str(tmp_path)), "variable": ("DEPLOY_MODE", "cluster")}
+    if place in variables:
+        monkeypatch.setenv(*variables[place])
+    spark_submit("print('Submitted application_1_7', flush=True); __import__('time').sleep(60)")
+    (yarn := tmp_path / "bin" / "yarn").write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/killed')
+    yarn.chmod(0o755)
+    extra = {"deploy-mode": "Cluster"} if place == "connection" else {}
+    conn_id = connect(monkeypatch, conn_type="spark", host="yarn", extra=extra)
+    task = job(conn_id=conn_id, **{name: value for name, value in options.items() if name == place})
+    with ThreadPoolExecutor(1) as pool:
+        ended = pool.submit(task.execute, context())
+        wait_for(lambda: ended.done() or (task._hook and task._hook._yarn_application_id), "the id", 30, 0.02)
+        task.on_kill()
+        assert ended.exception()
+    assert (tmp_path / "killed").read_text() == "application -kill application_1_7\n"
+
+
+@pytest.mark.parametrize("conn_id", ["unknown", "refused"])
+def test_task_that_fails_before_spark_has_a_report(job, monkeypatch, proxy, conn_id):
+    proxy.rule = lambda request: setattr(request, "refuse", 403)
+    monkeypatch.setenv("AIRFLOW_CONN_REFUSED", json.dumps(lake_connection(proxy.endpoint)))
+    task = late_fetch(job().sources["t"], "s3://lake/out", target_conn_id=conn_id)
+    with pytest.raises(Exception, match=conn_id):
+        task.execute(given := context(2))
+    report = report_of(given)
+    assert (report.try_number, report.target_uri, conn_id in report.error) == (2, "s3://lake/out", True)
+    assert report.aftermath == "The table is unchanged by this try, which failed before Spark started."
+    assert s3.SESSION_TOKEN not in repr(report)
+
+
+def test_cleared_task_says_that_its_source_has_moved_on(job, spark_submit, tmp_path):
+    spark_submit("sys.exit(1)")
+    crawl(tmp_path / "t", mode="append")
+    notes = []
+    for given in (context(), context(2), context(3, max_tries=4)):
+        with pytest.raises(TransientError):
+            job(retries=2).execute(given)
+        notes.append(" ".join(report_of(given).notes)[:50])
+    assert notes == ["", "", "t has moved on since its pin, from version 1 to 2,"]
 
 
 def test_sql_file_and_templates_are_rendered(tmp_path):
@@ -200,7 +274,7 @@ def test_cluster_deploy_mode_reports_through_the_target(
     spark_submit(YARN)
     monkeypatch.setenv("WHAT_THE_CLUSTER_SHOWS", str(tmp_path / "properties"))
     reports = []
-    monkeypatch.setattr("airflow_lance.operators.spark_job.keep", lambda report, _: reports.append(report))
+    monkeypatch.setattr("airflow_lance.report.kept.keep_report", lambda report, _: reports.append(report))
     target, options = f"{s3.new_bucket(s3_endpoint)}/out", s3.storage_options(s3_endpoint)
     settings = {
         "conn_id": connect(monkeypatch, conn_type="spark", host="yarn", extra={"deploy-mode": "cluster"}),

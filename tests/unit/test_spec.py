@@ -12,11 +12,12 @@ from lance_late_fetch import Checks, Exactly, driver_protocol
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.spec import scope
 from lance_late_fetch.spec.attempt import Attempt
+from lance_late_fetch.spec.files import Parquet
 from lance_late_fetch.spec.increment import Increment
 from lance_late_fetch.spec.job import Job, Target, query_hash
 from lance_late_fetch.spec.modes import AddColumns, AddIncrement, Overwrite, parse_mode
 from lance_late_fetch.spec.pin import Fingerprint, Pin
-from lance_late_fetch.spec.query import Parquet, Query
+from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.scope import ColumnScope, IncrementScope, PartitionScope, UnknownScope
 from lance_late_fetch.spec.secrets import Credentials, redact, secrets_in
 from lance_late_fetch.spec.table import TableRef

@@ -23,18 +23,19 @@ IN_THE_ENGINE = {
     "spec": f"{PLAIN} user_code",
     "driver_protocol": PLAIN,
     "arrow": "errors numpy pyarrow",
-    "table": DATA,
+    "table": f"{DATA} lance_namespace",
     "reading": f"{DATA} arrow table",
     "changes": f"{DATA} table reading",
     "writing": f"{DATA} user_code arrow table reading",
+    "loading": f"{DATA} arrow table reading writing",
     "commit": f"{DATA} table changes",
     "modes": f"{DATA} arrow table reading changes writing commit",
     "maintenance": f"{DATA} arrow table reading commit freshness",
     "freshness": f"{DATA} table reading changes commit",
-    "runner": f"{PLAIN} lance table reading commit modes freshness",
+    "runner": f"{PLAIN} lance driver_protocol table reading commit modes freshness",
     "catalyst": f"{PLAIN} pyarrow pyspark py4j arrow reading",
-    "spark": f"{PLAIN} pyarrow pyspark py4j archive user_code supported driver_protocol arrow table reading changes writing commit modes runner catalyst",
-    "api": f"{PLAIN} pyarrow pyspark arrow table reading runner spark",
+    "spark": f"{PLAIN} pyarrow pyspark py4j archive user_code supported driver_protocol arrow table reading changes writing loading commit modes runner catalyst",
+    "api": f"{PLAIN} pyarrow pyspark supported arrow table reading runner spark",
 }
 #: The same for the provider. Its own parts start with a dot.
 IN_THE_PROVIDER = {
@@ -47,11 +48,11 @@ IN_THE_PROVIDER = {
     "hooks": f"{PLAIN} table airflow lance .store_options",
     "triggers": f"{PLAIN} changes airflow asgiref .hooks",
     "assets": f"{PLAIN} airflow .triggers",
-    "launchers": f"{PLAIN} archive driver_protocol airflow psutil",
-    "report": f"{PLAIN} table airflow fastapi jinja2 pydantic sqlalchemy .attempts",
-    "operators": f"{PLAIN} driver_protocol table changes maintenance runner airflow .assets .attempts .hooks .launchers .lineage .report .templated",
+    "launchers": f"{PLAIN} archive driver_protocol supported table airflow psutil",
+    "report": f"{PLAIN} table commit airflow fastapi starlette jinja2 pydantic sqlalchemy .attempts .operators",
+    "operators": f"{PLAIN} driver_protocol user_code table changes freshness maintenance runner airflow .assets .attempts .hooks .launchers .lineage .report .templated",
     "sensors": f"{PLAIN} airflow .operators .templated .triggers",
-    "cli": f"{PLAIN} table reading commit freshness maintenance runner click lance pyarrow .launchers .report",
+    "cli": f"{PLAIN} user_code table reading commit freshness maintenance runner click lance pyarrow .launchers .report",
 }
 
 

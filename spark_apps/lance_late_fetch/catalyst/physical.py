@@ -46,6 +46,8 @@ class Physical:
     moved: dict[int, str] = field(default_factory=dict)
     #: Those whose values enter a kind of node that is not known here, with its name.
     unknown: dict[int, str] = field(default_factory=dict)
+    #: Those whose values enter a DataFrame's Python step, such as MapInPandas, with its name.
+    in_python: dict[int, str] = field(default_factory=dict)
     has_shuffle: bool = False
     #: Whether rows also come from elsewhere than Lance.
     has_other_inputs: bool = False
@@ -76,6 +78,8 @@ def inspect(frame: DataFrame, heavy_keys: Collection[int]) -> Physical:
             or kind.endswith(_KEEPS_ROWS_IF_ENDING)
         ):
             facts.unknown |= dict.fromkeys(entering, kind)
+        if kind.endswith(("InArrow", "InPandas")):
+            facts.in_python |= dict.fromkeys(entering, kind)
         if entering:
             values.follow(node, kind)
     return facts
@@ -144,7 +148,10 @@ class _HeavyValues:
             yield from (
                 (made, jvm.items(node.generator().children())) for made in jvm.items(node.generatorOutput())
             )
-        else:  # such as a Python function: whatever it makes may hold whatever it reads
+        elif kind.endswith("EvalPython"):
+            calls = zip(jvm.items(node.resultAttrs()), jvm.items(node.udfs()), strict=True)
+            yield from ((made, jvm.items(call.children())) for made, call in calls)
+        else:  # such as mapInPandas: whatever it makes may hold whatever it reads
             read, output = list(self._reading(node.references().toSeq()).values()), Named(node.output())
             given = {key for child in jvm.items(node.children()) for key in Named(child.output())}
             yield from ((output[key], read) for key in (output.keys() - given if read else ()))

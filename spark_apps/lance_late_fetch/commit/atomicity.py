@@ -34,6 +34,7 @@ def conflict_token() -> lance.InsertedRowsFilter:
 
 def require_atomic_commits(store: Store) -> None:
     """Commits one version of a scratch table twice. A store that takes both would lose commits."""
+    store.require_own_name()
     if not store.is_local:
         _probe(store.table, tuple(store.options.items()))
 
@@ -50,7 +51,7 @@ def _probe(table: TableRef, options: tuple[tuple[str, str], ...]) -> None:
         for read_version, is_repeat in ((0, False), (1, False), (1, True)):
             try:
                 lance.LanceDataset.commit(
-                    scratch.uri, create, read_version, max_retries=0, storage_options=scratch.storage_options
+                    scratch.uri, create, read_version, max_retries=0, **scratch.reaching
                 )
             except STORE_ERRORS as error:
                 if is_repeat and lance_errors.is_conflict(error):

@@ -177,26 +177,33 @@ class ReceiptLog:
 def _find_commit(entry: Entry, history: History) -> Settled:
     """Looks for the commit of an attempt that did not complete its receipt."""
 
-    def found_at(version: int) -> Settled:
+    def found_at(version: int, receipt: Receipt) -> Settled:
         commit = history.commit(version)
-        receipt = replace(
-            entry.receipt, target_version=version, target_commit_id=commit.id if commit else None
-        )
+        receipt = replace(receipt, target_version=version, target_commit_id=commit.id if commit else None)
         return Settled(Outcome.COMMITTED, receipt)
 
     is_complete = True
     for version in range(entry.read_version + 1, history.head.version + 1):
         commit = history.commit(version)
         if commit and commit.attempt_id == entry.receipt.attempt_id and _is_in_line(entry, version, history):
-            return found_at(version)
+            return found_at(version, _with_row_counts(entry.receipt, version, history))
         is_complete &= (
             commit is not None and commit.id is not None and commit.attempt_id != entry.receipt.attempt_id
         )
     if is_complete:
         return Settled(Outcome.NOT_COMMITTED, entry.receipt)
     if entry.witness in data_files(history.fragments(history.head.version)):
-        return found_at(history.head.version)
+        return found_at(history.head.version, entry.receipt)
     return Settled(Outcome.UNKNOWN, entry.receipt)
+
+
+def _with_row_counts(receipt: Receipt, version: int, history: History) -> Receipt:
+    """Compares the version of a commit with the one before, if both are still there."""
+    if not history.is_readable(version) or (version > 1 and not history.is_readable(version - 1)):
+        return receipt
+    before = history.checkout(version - 1).count_rows() if version > 1 else 0
+    added, after = 0 if receipt.columns else receipt.rows, history.checkout(version).count_rows()
+    return replace(receipt, rows_added=added, rows_removed=before + added - after, total_rows=after)
 
 
 def _is_in_line(entry: Entry, version: int, history: History) -> bool:

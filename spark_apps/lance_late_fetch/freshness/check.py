@@ -49,7 +49,7 @@ class Freshness:
     """Checks partitions against the head that the log has. Make calls on it within the target's `access`."""
 
     def __init__(self, log: ReceiptLog, current: Current, statistics: Statistics) -> None:
-        self.log, self._current, self._statistics = log, current, statistics
+        self.log, self._current, self.statistics = log, current, statistics
         self._record = Record.read(log.store)
         log.preload(self._record.receipts)
         self._checked = dict(self._record.checked)
@@ -94,13 +94,13 @@ class Freshness:
             self._record = Record(dict(self._checked), self.log.copies(attempts))
             with contextlib.suppress(LateFetchError):
                 self._record.write(self.log.store)
-        self._statistics.save()
+        self.statistics.save()
 
     def _standing(
         self, history: History, rows: Partition, entry: Entry, known: Checked | None
     ) -> tuple[Entry, bool, bool] | None:
         """Returns the entry with `is_proven` and `is_edited`, or None if its rows are not in the head."""
-        selected = SelectedRows(Selection(tuple(rows.columns)), self._statistics.of(history.store), rows)
+        selected = SelectedRows(Selection(tuple(rows.columns)), self.statistics.of(history.store), rows)
         has_changed = selected.changed(history, known.target) if known else None
         if known and has_changed is False and entry.receipt.target_version:
             return entry, True, known.is_edited
@@ -164,7 +164,7 @@ class Freshness:
     ) -> bool | None:
         key = attempt_id, name, since  # the partitions of one run share what it read
         if key not in self._compared:
-            statistics = self._statistics.of(history.store)
+            statistics = self.statistics.of(history.store)
             with history.store.access("read"):
                 found = {
                     SelectedRows(selection, statistics).changed(history, since) for selection in selections

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -11,14 +11,18 @@ from lance_late_fetch.errors import LateFetchError
 from lance_late_fetch.freshness.check import Freshness, Published
 from lance_late_fetch.freshness.mending import command_to_mend
 from lance_late_fetch.freshness.publishers import partition_columns
+from lance_late_fetch.freshness.status import table_status
+from lance_late_fetch.reading.listings import FilesHash
 from lance_late_fetch.reading.statistics import Statistics
 from lance_late_fetch.spec import modes
+from lance_late_fetch.spec.files import files_from_json
 from lance_late_fetch.spec.job import Job, query_hash
 from lance_late_fetch.spec.pin import Pin
-from lance_late_fetch.spec.query import Parquet
 from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.spec.status import TableStatus
 from lance_late_fetch.spec.table import folder_of
 from lance_late_fetch.spec.values import in_order_of_values, partitions_label
+from lance_late_fetch.table.columns import find_name
 from lance_late_fetch.table.fields import schema_hash
 from lance_late_fetch.table.history import History
 from lance_late_fetch.table.pins import open_pinned
@@ -28,9 +32,6 @@ log = logging.getLogger(__name__)
 
 #: The check after a run stops then, and the next run goes on with it.
 _SECONDS_AFTER_A_RUN = 60
-
-#: Returns the hash of a source's list of files, or None if they cannot be listed here.
-FilesHash = Callable[[str, Parquet], str | None]
 
 
 class JobFreshness(Freshness):
@@ -62,7 +63,9 @@ class JobFreshness(Freshness):
             return "the query can give another result each time"
         if reads.code_version != query.code_version:
             return "the code_version has changed"
-        if query.code_version is None and (query.job or query.transform or reads.reads_elsewhere):
+        if query.code_version is None and (
+            query.job or query.transform or query.functions or reads.reads_elsewhere
+        ):
             return "the job uses Python code or something outside its sources, and has no code_version"
         if job.settings is None or reads.settings != job.settings:
             return "the Spark settings have changed"
@@ -71,7 +74,9 @@ class JobFreshness(Freshness):
         for name, source in query.sources.items():
             if folder_of(receipt.sources[name]["uri"]) != folder_of(source.uri):
                 return f"{name} is another table"
-            if isinstance(source, Parquet):
+            if not isinstance(source, Pin):
+                if files_from_json(receipt.sources[name]) != source:
+                    return f"{name} is read in another way"
                 if files_hash(name, source) != receipt.sources[name].get("files_hash", ""):
                     return f"the files of {name} may have changed"
             elif reads.schemas.get(name, "") not in (None, schema_hash(self._history_of(name).head.schema)):
@@ -113,6 +118,31 @@ def check_after(job: Job, credentials: Credentials) -> dict[str, Any] | None:
     )
     log.warning("To mend them, clear their tasks in order, or run: %s", command)
     return {"partitions": partitions, "command": command}
+
+
+def status_after(job: Job, credentials: Credentials) -> TableStatus | None:
+    """Returns what the target holds, compared with the latest versions of the job's sources. None if it is missing."""
+    log = ReceiptLog(Store(job.target.table, credentials.target))
+    if log.history is None:
+        return None
+    stores = {
+        folder_of(pin.uri): Store(pin.table, credentials.sources.get(name, {}))
+        for name, pin in job.query.pins.items()
+    }
+
+    @cache
+    def latest(folder: str) -> History | None:
+        head = stores[folder].open() if folder in stores else None
+        return None if head is None else History(stores[folder], head)
+
+    columns = partition_columns(log) or modes.partition_columns(job.target.mode)
+    columns = [name for name in columns if find_name(name, log.history.head.schema.names)]
+    statistics = Statistics(log.store, columns)
+    freshness = Freshness(log, lambda _, pin: latest(folder_of(pin.uri)), statistics)
+    try:
+        return table_status(freshness, columns, lambda *_: None, time.monotonic() + _SECONDS_AFTER_A_RUN)
+    finally:
+        statistics.save()
 
 
 def _is_by(job: Job, published: Published) -> bool:

@@ -32,7 +32,9 @@ def command_to_mend(job: Job, outdated: Sequence[Published]) -> str:
         values = list(
             dict.fromkeys(f"{column}={text}" for each in partitions for column, text in each.items())
         )
-    words = ["airflow-lance", "backfill", "--target", job.target.table.uri]
+    words = ["airflow-lance", "backfill", "--target", job.target.table.name]
+    if job.target.table.entry or any(pin.name for pin in job.query.pins.values()):
+        words += ["--catalog", "KIND", "--catalog-option", "KEY=VALUE"]
     words += [word for value in values for word in ("--partitions", value)]
     options = _options(job, list(partitions[0])) if all(_is_made_by(job, each) for each in outdated) else None
     return (
@@ -60,13 +62,16 @@ def _options(job: Job, columns: Sequence[str]) -> list[str] | None:
     if (
         query.has_secrets
         or query.sql is None
+        or query.files
+        or query.functions
+        or any(pin.branch for pin in query.pins.values())
         or len(own) != 1
         or not all(type(v) in _TYPES for v in parameters.values())
     ):
         return None
-    options = [
-        ("--source", f"{name}={source.uri}") for name, source in query.sources.items() if name not in own
-    ]
+    uris = {name: source.uri for name, source in query.sources.items()}
+    uris |= {name: pin.table.name for name, pin in query.pins.items()}
+    options = [("--source", f"{name}={uri}") for name, uri in uris.items() if name not in own]
     options += [("--target-as", own[0]), ("--sql", query.sql)]
     options += [("--param", f"{name}{_TYPES[type(value)]}={value!s}") for name, value in parameters.items()]
     options += [("--transform", query.transform)] if query.transform else []

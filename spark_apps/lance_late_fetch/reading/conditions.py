@@ -96,6 +96,15 @@ def comparable(values: pa.Array) -> list[Any]:
     return [value if isinstance(value, str) else int(value) for value in values.to_pylist()]
 
 
+def from_comparable(value: Any, kind: pa.DataType) -> pa.Array:
+    """Undoes `comparable`, for one value of a partition column."""
+    if types.is_date32(kind):
+        return pa.array([value // (86_400 * 10**9)], kind)
+    if types.is_temporal(kind):
+        return pa.array([value // _NANOSECONDS[getattr(kind, "unit", "ms")]], kind)
+    return pa.array([bool(value) if types.is_boolean(kind) else value], kind)
+
+
 @lru_cache(4096)
 def _parsed(text: str) -> Condition | None:
     if not (match := _FILTER.fullmatch(text)):

@@ -14,9 +14,10 @@ from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.addresses import ADDRESS, live_rows
 from lance_late_fetch.reading.conditions import conditions_in
 from lance_late_fetch.reading.fetch import ColumnReader, fetch_batches
+from lance_late_fetch.reading.file_contents import CONTENT, FileContents, FileReader
 from lance_late_fetch.reading.statistics import FEWEST_FILES, Spread, Statistics
-from lance_late_fetch.reading.survey import survey
-from lance_late_fetch.spec.measurements import Files
+from lance_late_fetch.reading.survey import Width, survey
+from lance_late_fetch.spec.measurements import FileCount
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.query import Bounds
 from lance_late_fetch.spec.table import TableRef
@@ -33,6 +34,8 @@ class Table:
     store: Store
     #: Where the rows are, if the pin exposes only those added since a version.
     added: Bounds | None = None
+    #: Set if it stands for binary files.
+    contents: FileContents | None = None
 
     def open(self) -> lance.LanceDataset:
         if self.pin.commit_id is None:  # nothing would tell a cached table from a recreated one
@@ -46,7 +49,16 @@ class Table:
         return ids[wanted], rows[wanted]
 
     def reader(self, column: str, derived: dict[str, str] | None = None) -> ColumnReader:
+        if self.contents and self.is_fetched_by_path(column):
+            return FileReader(self.open(), self.store, self.contents.files, derived)
         return ColumnReader(self.open(), self.store, column, derived)
+
+    def is_fetched_by_path(self, column: str) -> bool:
+        return self.contents is not None and column == CONTENT
+
+    @property
+    def secrets(self) -> list[str]:
+        return [*self.store.secrets, *(self.contents.files.store.secrets if self.contents else ())]
 
 
 @lru_cache(16)
@@ -102,6 +114,8 @@ class Source:
         self._rows, self.fragments, self.rows = rows, list(rows), sum(rows.values())
         with table.store.access("read"):
             widths = survey(dataset, table.store, self.fragments, self._statistics)
+        if table.contents:
+            widths[CONTENT] = Width(table.contents.average_size, is_heavy=True)
         self.columns = {
             field.name: Column(
                 name, field, (width := widths[field.name]).average, width.is_heavy, width.is_uneven
@@ -158,8 +172,8 @@ class Source:
         return f"{ADDRESS}={address}"
 
 
-def files_of(table: str, fragments: Sequence[lance.LanceFragment]) -> Files:
-    return Files(table, len(fragments), sum(map(_size, fragments)))
+def files_of(table: str, fragments: Sequence[lance.LanceFragment]) -> FileCount:
+    return FileCount(table, len(fragments), sum(map(_size, fragments)))
 
 
 def _size(fragment: lance.LanceFragment) -> int:

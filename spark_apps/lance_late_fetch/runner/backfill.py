@@ -9,12 +9,12 @@ from datetime import timedelta
 
 from lance_late_fetch.commit.order import leaving_no_trace_if_refused, take_place
 from lance_late_fetch.errors import JobError, LateFetchError, Superseded, TransientError
-from lance_late_fetch.freshness.for_a_job import FilesHash, JobFreshness
-from lance_late_fetch.reading.listings import local_files_hash
+from lance_late_fetch.freshness.for_a_job import JobFreshness
+from lance_late_fetch.reading.listings import FilesHash, hasher_without_spark
 from lance_late_fetch.reading.partition import partition_in
 from lance_late_fetch.runner.once import Launcher, prepare, require_table_name, run_once
 from lance_late_fetch.runner.size import with_size
-from lance_late_fetch.spec.backfill import Backfill, Backfilled, Skip
+from lance_late_fetch.spec.backfill import Backfill, Backfilled, Skip, skips_from_json
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.spec.values import PartitionText, PartitionValue, partition_label, partition_text
@@ -25,48 +25,27 @@ log = logging.getLogger(__name__)
 
 def run_backfill(backfill: Backfill, credentials: Credentials, launcher: Launcher) -> Backfilled:
     """Launches a driver unless no partition needs one, and reads from the target what has been published."""
-    target = _Target(backfill, credentials, local_files_hash)
-    store, skipped = target.log.store, dict[int, Skip]()
+    target = BackfillTarget(backfill, credentials, hasher_without_spark(credentials))
+    store = target.log.store
     with leaving_no_trace_if_refused(store, backfill.attempt):
-        require_table_name(target.log)
-        first = next(
-            (at for at, why in target.pending(skipped) if not target.is_superseded(at, skipped)), None
-        )
-        if first is None:
+        backfill = target.prepared()
+        skipped = dict(backfill.skipped)
+        if backfill.start == len(backfill.partitions):
             log.info("No partition needs to run, so Spark is not started.")
         else:
-            backfill = replace(backfill, attempt=take_place(store, backfill.attempt))
-            target.freshness.save()
             try:
-                launcher.launch(
-                    with_size(replace(backfill, start=first), credentials, target.log), credentials
-                )
+                launcher.launch(with_size(backfill, credentials, target.log), credentials)
             finally:
-                left = store.take_json(layout.skipped(backfill.attempt.run_key)) or {}
-            skipped |= {int(at): Skip(why) for at, why in left.items()}
+                skipped |= skips_from_json(store.take_json(layout.skipped(backfill.attempt.run_key)) or {})
             target.freshness.refresh()
-    receipts = [target.log.receipt_of(backfill.job_for(each).attempt.run_key) for each in backfill.partitions]
-    for at, receipt in enumerate(receipts):
-        if receipt is None and at not in skipped:
-            raise TransientError(
-                f"Spark's driver has ended, but {partition_label(target.text(at))} is not published."
-            )
-    left_alone = [(at, why) for at, why in sorted(skipped.items()) if receipts[at] is None]
-    before_a_clear = list(filter(None, (target.own_receipt(at) for at, _ in left_alone)))
-    target.freshness.save()
-    return Backfilled(
-        store.uri,
-        list(filter(None, receipts)),
-        [(target.text(at), why) for at, why in left_alone],
-        before_a_clear,
-    )
+    return target.outcome(skipped)
 
 
 def run_partitions(
     backfill: Backfill, credentials: Credentials, launcher: Launcher, files_hash: FilesHash
 ) -> None:
     """The driver's side. A partition is looked at only when its turn comes, because it may read those before it."""
-    target, skipped = _Target(backfill, credentials, files_hash), dict[int, Skip]()
+    target, skipped = BackfillTarget(backfill, credentials, files_hash), dict[int, Skip]()
     total, seconds = len(backfill.partitions), list[float]()
     for column in backfill.unused_columns:
         log.warning("The query does not use :%s, outside quotes, so each value gets the same rows.", column)
@@ -89,10 +68,11 @@ def run_partitions(
             seconds.append(time.monotonic() - started)
             # The first takes much longer, because the JVM is cold.
             recent = seconds[1:][-20:] or seconds
+            replaced = f", in place of {receipt.rows_removed:,}" if receipt and receipt.rows_removed else ""
             left = timedelta(seconds=round((total - at - 1) * sum(recent) / len(recent)))
             log.info(
-                "Published %s with %s rows. %s of %s done; %s %s left.",
-                *(label, f"{receipt.rows if receipt else 0:,}", at + 1, total),
+                "Published %s with %s rows%s. %s of %s done; %s %s left.",
+                *(label, f"{receipt.rows if receipt else 0:,}", replaced, at + 1, total),
                 *("at most about" if backfill.skip_unchanged else "about", left),
             )
         if backfill.skip_unchanged:
@@ -103,13 +83,41 @@ def run_partitions(
     )
 
 
-class _Target:
+class BackfillTarget:
     """Answers questions about a backfill's partitions, which it knows by their positions."""
 
     def __init__(self, backfill: Backfill, credentials: Credentials, files_hash: FilesHash) -> None:
         self._backfill, self._credentials, self._files_hash = backfill, credentials, files_hash
         self.freshness = JobFreshness(backfill, credentials, list(next(iter(backfill.partitions), ())))
         self.log = self.freshness.log
+
+    def prepared(self) -> Backfill:
+        """Finds the first partition that needs a driver. If there is one, the backfill takes its place in the order."""
+        require_table_name(self.log)
+        backfill, skipped = self._backfill, dict[int, Skip]()
+        needed = (at for at, _ in self.pending(skipped) if not self.is_superseded(at, skipped))
+        if (first := next(needed, len(backfill.partitions))) < len(backfill.partitions):
+            backfill = replace(backfill, attempt=take_place(self.log.store, backfill.attempt))
+        self.freshness.save()
+        return replace(backfill, start=first, skipped=skipped)
+
+    def outcome(self, skipped: Mapping[int, Skip]) -> Backfilled:
+        """Raises unless each partition is published or skipped."""
+        receipts = [self.log.receipt_of(run.attempt.run_key) for run in self._backfill.runs]
+        for at, receipt in enumerate(receipts):
+            if receipt is None and at not in skipped:
+                raise TransientError(
+                    f"Spark's driver has ended, but {partition_label(self.text(at))} is not published."
+                )
+        left_alone = [(at, why) for at, why in sorted(skipped.items()) if receipts[at] is None]
+        before_a_clear = list(filter(None, (self.own_receipt(at) for at, _ in left_alone)))
+        self.freshness.save()
+        return Backfilled(
+            self.log.store.uri,
+            list(filter(None, receipts)),
+            [(self.text(at), why) for at, why in left_alone],
+            before_a_clear,
+        )
 
     def text(self, at: int) -> PartitionText:
         """Returns a partition as its receipt would have it."""

@@ -9,6 +9,7 @@ from typing import Protocol
 from lance_late_fetch.commit.order import leaving_no_trace_if_refused
 from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError
+from lance_late_fetch.freshness.failed_tries import noting_failure
 from lance_late_fetch.modes import dispatch
 from lance_late_fetch.runner.size import with_size
 from lance_late_fetch.spec.job import Job
@@ -34,11 +35,9 @@ def run_once(job: Job, credentials: Credentials, launcher: Launcher) -> Receipt 
         logger.info("Try %s of this run has already published, so Spark is not started.", receipt.try_number)
         return receipt
     require_table_name(log)
-    with leaving_no_trace_if_refused(target, job.attempt):
-        prepared = prepare(job, credentials, log)
-        if prepared is None:
+    with noting_failure(job, log), leaving_no_trace_if_refused(target, job.attempt):
+        if (prepared := ready(job, credentials, log)) is None:
             return None
-        prepared = with_size(prepared, credentials, log) if job.size is None else prepared
         try:
             launcher.launch(prepared, credentials)
         except Exception:
@@ -51,6 +50,12 @@ def run_once(job: Job, credentials: Credentials, launcher: Launcher) -> Receipt 
     if receipt := log.receipt_of(run_key):
         return receipt
     raise TransientError("Spark's driver exited with code 0, but the target has no commit from this run.")
+
+
+def ready(job: Job, credentials: Credentials, log: ReceiptLog) -> Job | None:
+    """Prepares a job, and adds its size for the launcher."""
+    prepared = prepare(job, credentials, log)
+    return with_size(prepared, credentials, log) if prepared and job.size is None else prepared
 
 
 def prepare(job: Job, credentials: Credentials, log: ReceiptLog) -> Job | None:

@@ -9,16 +9,20 @@ import threading
 import time
 import traceback
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from importlib import import_module
 from importlib.resources import files
 from types import ModuleType
+from typing import Any
 
 from py4j.protocol import Py4JError
+from pyspark.sql import SparkSession
 
 from lance_late_fetch import driver_protocol
 from lance_late_fetch.catalyst.launch import describe_jvm, submitted_conf
-from lance_late_fetch.driver_protocol import emit
+from lance_late_fetch.driver_protocol import EventKind
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError, brief
 from lance_late_fetch.spark.session import start_session
 from lance_late_fetch.spark.warm_up import warm_up
@@ -27,7 +31,14 @@ from lance_late_fetch.spec.backfill import job_from_json
 from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.secrets import Credentials, redact
-from lance_late_fetch.supported import REQUIREMENTS, require_supported_pylance
+from lance_late_fetch.supported import (
+    REQUIREMENTS,
+    SPARK_RELEASES,
+    is_tested_spark,
+    require_supported_pylance,
+)
+
+log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.1
 
@@ -38,11 +49,16 @@ def main() -> int:
     archive = files("lance_late_fetch")
     request = json.loads(archive.joinpath(driver_protocol.REQUEST_FILE).read_bytes())
     conf, pad_on_a_cluster = submitted_conf(withheld=driver_protocol.SECRETS_PROPERTY)
-    credentials = driver_protocol.join_secrets(
-        archive.joinpath(driver_protocol.SECRETS_FILE).read_bytes(),
-        pad_on_a_cluster or os.environ.pop(driver_protocol.SECRETS_VARIABLE),
-    )
-    _log_as_events(credentials.secrets)
+    if staged := request.get("staged"):
+        credentials = Credentials(**staged["options"])
+        conf.setAll(list(staged["conf"].items()))
+    else:
+        credentials = driver_protocol.join_secrets(
+            archive.joinpath(driver_protocol.SECRETS_FILE).read_bytes(),
+            pad_on_a_cluster or os.environ.pop(driver_protocol.SECRETS_VARIABLE),
+        )
+    emit = _print_plainly if staged else driver_protocol.emit
+    _log_as_events(emit, credentials.secrets)
     jobs = [job_from_json(data) for data in request.get("jobs", ())]
     if any(job.query.where is not None for job in jobs):
         conf.setAll(list(SILENT.items()))
@@ -53,12 +69,14 @@ def main() -> int:
             if jobs:
                 warm_up(spark)
         engine = loading.result()
-        if "explain" in request:
-            query, target = Query.from_json(request["explain"]), request["target"]
-            emit(
-                "explanation",
-                engine.explain(spark, query, credentials, target and Target.from_json(target)).to_json(),
+        if not is_tested_spark(spark.version):
+            log.warning(
+                "Spark %s is untested: the engine rewrites plans, and is tested on %s.",
+                spark.version,
+                ", ".join(SPARK_RELEASES),
             )
+        if "query" in request:
+            emit(*_try_query(spark, request, credentials))
         while jobs:
             engine.InSession(spark, for_report=True).launch(jobs[0], credentials)
             del jobs[0]
@@ -69,7 +87,7 @@ def main() -> int:
             print(redact(traceback.format_exc(), credentials.secrets))
         failure = driver_protocol.error_to_json(_diagnosed(error), credentials)
         emit("failure", failure)
-        if pad_on_a_cluster and jobs:
+        if (pad_on_a_cluster or staged) and jobs:
             _leave_failure(jobs[0], credentials, failure)
         return 1
     return 0
@@ -78,6 +96,26 @@ def main() -> int:
 def _load_engine() -> ModuleType:
     require_supported_pylance("Spark's driver")
     return import_module("lance_late_fetch.spark.run")
+
+
+def _try_query(
+    spark: SparkSession, request: dict[str, Any], credentials: Credentials
+) -> tuple[EventKind, dict[str, Any]]:
+    from lance_late_fetch.spark import dry_run
+
+    query, target = (
+        Query.from_json(request["query"]),
+        request["target"] and Target.from_json(request["target"]),
+    )
+    if "limit" in request:
+        return "preview", asdict(dry_run.preview(spark, query, credentials, target, request["limit"]))
+    return "explanation", dry_run.explain(spark, query, credentials, target).to_json()
+
+
+def _print_plainly(kind: EventKind, data: dict[str, Any]) -> None:
+    """No launcher reads a bundle's events. People read them, in the cluster's log."""
+    if "message" in data:
+        print(f"airflow-lance: {'Failed: ' * (kind == 'failure')}{data['message']}", flush=True)
 
 
 def _leave_failure(job: Job, credentials: Credentials, failure: dict[str, object]) -> None:
@@ -108,7 +146,7 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def _log_as_events(secrets: list[str]) -> None:
+def _log_as_events(emit: Callable[[EventKind, dict[str, Any]], None], secrets: list[str]) -> None:
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             emit("log", {"level": record.levelno, "message": redact(record.getMessage(), secrets)})

@@ -56,7 +56,7 @@ def run_checks(
     result = _Result(spark, staged, checks, others)
     failures = [*_bounds(checks, result.source.rows, fanout), *result.failures()]
     if failures:
-        raise JobError("\n".join(["A check failed, so nothing was published.", *failures]))
+        raise JobError("A check failed, so nothing was published. " + "\n".join(failures))
     log.info("All checks passed.")
     return result.reads
 

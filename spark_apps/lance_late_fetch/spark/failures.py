@@ -10,7 +10,9 @@ from pyspark.errors import AnalysisException, PySparkException, PythonException
 
 from lance_late_fetch import errors
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError
-from lance_late_fetch.supported import REQUIREMENTS
+from lance_late_fetch.spark.positions import pointing_at
+from lance_late_fetch.spec.files import ABOUT_FILES
+from lance_late_fetch.supported import REQUIREMENTS, SPARK_RELEASES
 
 _OWN_ERROR = re.compile(r"^lance_late_fetch\.errors\.(\w+): (.*?)(?=\n\n\tat |\n\tat |\Z)", re.M | re.S)
 _MISSING_MODULE = re.compile(r"No module named '(lance|pyarrow|numpy)'")
@@ -18,6 +20,8 @@ _SQL_STATE = re.compile(r"SQLSTATE: (\w\w)")
 #: The classes of SQLSTATE that blame the query or the data: syntax, values, keys, cardinality, raise_error.
 _FAULT_OF_THE_JOB = {"0A", "21", "22", "23", "42", "P0"}
 _LONGEST_MESSAGE = 1500
+_STAGE_FAILURE = re.compile(r"Job aborted due to stage failure: Task .*? executor \w+\): ")
+_HAS_QUALIFY = "4.2"
 _TOO_DEEP = (
     "The query is nested too deeply to plan. Split it into steps, use IN in place of a long chain of OR, or raise "
     "the JVM's stack with spark.driver.extraJavaOptions=-Xss16m."
@@ -25,24 +29,25 @@ _TOO_DEEP = (
 
 
 @contextmanager
-def diagnosed() -> Iterator[None]:
-    """Turns an exception from Spark into one of the engine's, with a short message."""
+def diagnosed(sql: str | None = None) -> Iterator[None]:
+    """Turns an exception from Spark into one of the engine's, with a short message that points into the `sql`."""
     try:
         yield
     except RecursionError:
         raise JobError(_TOO_DEEP) from None
     except (PySparkException, Py4JJavaError) as error:
-        raise _diagnose(error) from error
+        raise _diagnose(error, sql) from error
     except Py4JError as error:
         if "does not exist" not in str(error):
             raise
         raise JobError(
-            f"The engine cannot read the plans of Spark {pyspark.__version__}. It is tested on 3.5, 4.0 and 4.3. "
+            f"The engine cannot read the plans of Spark {pyspark.__version__}. "
+            f"It is tested on {', '.join(SPARK_RELEASES)}. "
             f"{' '.join(str(error).splitlines()[:2])}"
         ) from error
 
 
-def _diagnose(error: PySparkException | Py4JJavaError) -> LateFetchError:
+def _diagnose(error: PySparkException | Py4JJavaError, sql: str | None) -> LateFetchError:
     text = str(error)
     if own := _OWN_ERROR.search(text):
         return (TransientError if getattr(errors, own[1]).retryable else JobError)(own[2].strip())
@@ -53,14 +58,21 @@ def _diagnose(error: PySparkException | Py4JJavaError) -> LateFetchError:
             f"The Python of Spark's workers has no module {missing[1]!r}. Run `pip install {REQUIREMENTS}` on "
             "every worker, or point spark.pyspark.python at an interpreter that has them."
         )
+    if "[PACKAGE_NOT_INSTALLED]" in text:
+        return JobError(
+            f"Spark's Python lacks a package. Run `pip install {REQUIREMENTS}` there. {text.strip().splitlines()[-1]}"
+        )
     if isinstance(error, AnalysisException):
-        return JobError(f"Spark cannot run the query. {_without_plan(text.partition('JVM stacktrace')[0])}")
+        return JobError(f"Spark cannot run the query. {_about_the_query(error, sql)}")
+    if "No FileSystem for scheme" in text or "S3AFileSystem not found" in text:
+        return JobError(f"This Spark has no connector for the store of a Parquet source. {ABOUT_FILES}")
     if isinstance(error, Py4JJavaError):
         text = str(error.java_exception.getMessage())
     lines = [line for line in text.partition("JVM stacktrace")[0].strip().splitlines() if line.strip()]
     if isinstance(error, PythonException):
         return TransientError(f"A Python worker failed: {lines[-1]}")
-    message = "\n".join(line for line in lines if not line.startswith("\t"))[:_LONGEST_MESSAGE]
+    message = _STAGE_FAILURE.sub("", "\n".join(line for line in lines if not line.startswith("\t")))
+    message = message.removesuffix("Driver stacktrace:").strip()[:_LONGEST_MESSAGE]
     state = _SQL_STATE.search(text)
     is_final = (
         (state and state[1] in _FAULT_OF_THE_JOB)
@@ -73,4 +85,16 @@ def _diagnose(error: PySparkException | Py4JJavaError) -> LateFetchError:
 
 
 def _without_plan(message: str) -> str:
-    return message.strip().partition(";\n")[0][:_LONGEST_MESSAGE]
+    return message.partition("JVM stacktrace")[0].strip().partition(";\n")[0][:_LONGEST_MESSAGE]
+
+
+def _about_the_query(error: AnalysisException, sql: str | None) -> str:
+    message, version = _without_plan(str(error)), pyspark.__version__
+    if sql is None:
+        return message
+    if "QUALIFY" in sql.upper() and "PARSE_SYNTAX_ERROR" in message and version < _HAS_QUALIFY:
+        return (
+            f"QUALIFY needs Spark {_HAS_QUALIFY}, and this is {version}. Compute the window in a subquery, "
+            f"and filter on it there.\n{message}"
+        )
+    return pointing_at(message, sql, error)

@@ -19,10 +19,14 @@ from lance_late_fetch.reading.addresses import ADDRESS
 from lance_late_fetch.reading.listings import Listing
 from lance_late_fetch.reading.source import Source, Table
 from lance_late_fetch.reading.statistics import Statistics
+from lance_late_fetch.spark.failures import diagnosed
+from lance_late_fetch.spark.file_sources import FileSources
+from lance_late_fetch.spark.functions import register_functions
 from lance_late_fetch.spark.parquet import read_parquet, size_batches
 from lance_late_fetch.spark.scans import runnable_stand_in
+from lance_late_fetch.spec.files import Parquet
 from lance_late_fetch.spec.pin import Pin
-from lance_late_fetch.spec.query import DELETED_FROM, Bounds, Parquet, Query, quoted
+from lance_late_fetch.spec.query import DELETED_FROM, Bounds, Query, quoted
 from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.table.store import Store
 
@@ -35,7 +39,7 @@ class Inputs:
     frame: DataFrame
     #: Each Lance source under the id of its stand-in.
     stand_ins: dict[int, Source]
-    #: The files of each Parquet source.
+    #: The files of each source that has no versions.
     listings: dict[str, Listing] = field(default_factory=dict)
     #: For each stand-in on which the user's code can run actions: the first Spark job that could have.
     first_jobs: Mapping[int, int] = field(default_factory=dict)
@@ -65,17 +69,21 @@ def open_inputs(
     spark: SparkSession,
     query: Query,
     credentials: Credentials,
-    listings: dict[str, Listing],
+    file_sources: FileSources,
     statistics: Statistics,
     open_target: Callable[[pa.Schema | None], Table] | None = None,
 ) -> Inputs:
     """Builds the query's DataFrame. `open_target` gets the columns of the first source."""
     if query.sql is not None:
-        statement.require_query(spark, query.sql)
-    frames, stand_ins = dict[str, DataFrame](), {}
+        with diagnosed(query.sql):
+            statement.require_query(spark, query.sql)
+    register_functions(spark, query.functions)
+    frames, stand_ins, listings = dict[str, DataFrame](), {}, file_sources.listings
 
     def add(name: str, table: Table) -> None:
-        source = Source(name, table, statistics).variant(name, query.require_late)
+        source = Source(name, table, None if name in listings else statistics).variant(
+            name, query.require_late
+        )
         with_address = query.where is not None and name == query.target_as
         rdd_id, frames[name] = (
             runnable_stand_in(spark, source, with_address)
@@ -87,22 +95,26 @@ def open_inputs(
     for name, given in query.sources.items():
         if isinstance(given, Parquet):
             frames[name] = read_parquet(spark, given, listings[name])
-        else:
+        elif isinstance(given, Pin):
             add(
                 name,
                 open_table(
                     given, Store(given.table, credentials.sources.get(name, {})), query.added_rows.get(name)
                 ),
             )
+        else:
+            add(name, file_sources.tables[name])
     if query.target_as and open_target:
         add(query.target_as, open_target(_first_schema(frames, stand_ins)))
     for name, frame in frames.items():
         frame.createOrReplaceTempView(quoted(name))
-    size_batches(spark, list(listings.values()))
-    files = [frames[name] for name in listings]
+    read_by_spark = [name for name in listings if name not in query.files]
+    size_batches(spark, [listings[name] for name in read_by_spark])
+    files = [frames[name] for name in read_by_spark]
     if query.job is None:
         sql = query.sql or _chosen_addresses(spark, query.where or "")
-        return Inputs(spark.sql(sql, args=dict(query.parameters)), stand_ins, listings, files=files)
+        with diagnosed(query.sql):
+            return Inputs(spark.sql(sql, args=dict(query.parameters)), stand_ins, listings, files=files)
     first_jobs = dict.fromkeys(stand_ins, metrics.next_job(spark))
     return Inputs(
         _call(query.job, {**frames, **query.parameters}), stand_ins, listings, first_jobs, files=files

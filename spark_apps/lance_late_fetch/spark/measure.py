@@ -10,11 +10,12 @@ from lance_late_fetch.catalyst import metrics
 from lance_late_fetch.reading.source import Source, files_of
 from lance_late_fetch.spark.inputs import Inputs
 from lance_late_fetch.spark.plan import Plan
-from lance_late_fetch.spec.measurements import Files, LateColumn, Measurements, Scanned, Stage
+from lance_late_fetch.spec.measurements import FileCount, LateColumn, Measurements, Scanned, Stage
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.write_task import Staged
 
 FETCH_AND_WRITE = "Fetch and write"
+BEFORE_THE_WRITE = "Query and sort"
 
 
 def measure(
@@ -34,8 +35,8 @@ def measure(
         (n for n, stage in enumerate(stages) if stage.name == FETCH_AND_WRITE and not stage.shuffle_bytes),
         default=-1,
     )
-    parquet = [
-        Files(name, len(listing), sum(size for size, _ in listing.values()), is_lance=False)
+    listed = [
+        FileCount(name, len(listing), sum(size for size, _ in listing.values()), is_lance=False)
         for name, listing in inputs.listings.items()
     ]
     return Measurements(
@@ -44,11 +45,19 @@ def measure(
         scans=[_scanned(plan, source) for source in sources],
         late=_late(plan, sources, staged),
         stages=[
-            replace(s, name="Query and sort") if s.name == FETCH_AND_WRITE and n != last else s
+            replace(s, name=BEFORE_THE_WRITE) if s.name == FETCH_AND_WRITE and n != last else s
             for n, s in enumerate(stages)
         ],
         joins=metrics.joins(written) if written is not None and plan.explanation.joins else [],
-        files=[*(files_of(source.name, source.fragments) for source in sources), *parquet, *own],
+        files=[
+            *(
+                files_of(source.name, source.fragments)
+                for source in sources
+                if source.name not in inputs.listings
+            ),
+            *listed,
+            *own,
+        ],
         query_rows=None if written is None else sum(task.rows_received for task in staged),
         written_rows=None if written is None else sum(task.rows_produced for task in staged),
         fetched_bytes=sum(task.fetched_bytes for task in staged),

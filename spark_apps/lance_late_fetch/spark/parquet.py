@@ -14,14 +14,15 @@ from pyspark.sql.types import ArrayType, MapType, StringType, StructField, Struc
 
 from lance_late_fetch.catalyst import files
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.reading.listings import Listing
-from lance_late_fetch.spec.query import Parquet, quoted
+from lance_late_fetch.loading.folder_values import NULL_FOLDER
+from lance_late_fetch.reading.listings import Listing, require_same
+from lance_late_fetch.spec.files import Parquet
+from lance_late_fetch.spec.query import quoted
 
 _BATCH_ROWS = "spark.sql.parquet.columnarReaderBatchSize"
 _SPARKS_BATCH_ROWS = 4096
 _BATCH_BYTES = 8 << 20
 _SAMPLED_FILES = 3
-_NULL_FOLDER = "__HIVE_DEFAULT_PARTITION__"
 _UNREADABLE_TYPE = re.compile(
     r"\[(PARQUET_TYPE_|CANNOT_MERGE_)\w+\]|(Illegal|Unsupported) Parquet type|Parquet type not (yet )?supported"
 )
@@ -65,7 +66,7 @@ def list_parquet(spark: SparkSession, source: Parquet) -> Listing:
 
 def read_parquet(spark: SparkSession, source: Parquet, listing: Listing) -> DataFrame:
     """Reads the listed files and no others."""
-    _require_unchanged(spark, source, listing)
+    require_same(source.uri, listing, files.describe(spark, list(listing)))
     try:
         return _read(spark, source, list(listing))
     except AnalysisException as error:
@@ -78,15 +79,6 @@ def _is_pattern(source: Parquet) -> bool:
 
 def _unreadable(source: Parquet, why: str) -> JobError:
     return JobError(f"Cannot read Parquet at {source.uri}: {why.splitlines()[0]}")
-
-
-def _require_unchanged(spark: SparkSession, source: Parquet, recorded: Listing) -> None:
-    now = files.describe(spark, list(recorded))
-    if changed := [uri for uri in recorded if now.get(uri) != recorded[uri]]:
-        raise JobError(
-            f"{len(changed)} files of {source.uri}, such as {changed[0]}, have changed or gone since this run's "
-            "first try, so a retry would read other data. Clear the task to read them as they are now."
-        )
 
 
 def _read(spark: SparkSession, source: Parquet, uris: list[str]) -> DataFrame:
@@ -132,7 +124,7 @@ def _folder_values(source: Parquet, uris: Iterable[str], *, with_nulls: bool = F
     values, base = defaultdict(set), source.uri.rpartition("://")[2]
     for folder in {folder for uri in uris for folder in unquote(uri).split(base, 1)[-1].split("/")[:-1]}:
         name, equals, value = folder.partition("=")
-        if equals and (with_nulls or value != _NULL_FOLDER):
+        if equals and (with_nulls or value != NULL_FOLDER):
             values[unquote(name)].add(unquote(value))
     return values
 

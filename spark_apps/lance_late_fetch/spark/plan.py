@@ -271,6 +271,15 @@ def _explain(rewritten: Rewritten, facts: Physical, warnings: list[str]) -> Expl
     )
     for label, where in shuffled.items():
         not_late[label] = f"is shuffled, because the query needs its bytes in or after: {where}"
+    for column, kind in ((column, facts.in_python[key]) for column, key in held if key in facts.in_python):
+        step = "applyIn" + kind.rpartition("In")[2] if "Group" in kind else "mapIn" + kind.rpartition("In")[2]
+        reason = (
+            f"goes through {step}, which ends late fetch: Spark carries its bytes up to that step, and whatever "
+            "comes out of it. A transform gets them after the last shuffle instead."
+        )
+        not_late[column.label] = (
+            f"{reason} It {not_late[column.label]}" if column.label in shuffled else reason
+        )
     scans = [
         ScanSummary(need.source.name, list(map(_describe, need.columns)), list(need.filters), need.limit)
         for need in rewritten.needs

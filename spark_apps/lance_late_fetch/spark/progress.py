@@ -10,6 +10,7 @@ from pyspark.sql import SparkSession
 
 from lance_late_fetch.catalyst import metrics
 from lance_late_fetch.catalyst.metrics import RunningStage
+from lance_late_fetch.spark.measure import BEFORE_THE_WRITE, FETCH_AND_WRITE
 from lance_late_fetch.spark.task_counters import TaskCounters
 from lance_late_fetch.spec.receipt import size_text
 from lance_late_fetch.table.store import Store
@@ -37,7 +38,8 @@ class Progress:
             while not stopped.wait(SECONDS_APART):
                 with suppress(Exception):  # no figure may disturb the job, whose own thread sees any failure
                     for stage in metrics.running_stages(self._spark, self._attempt_id):
-                        log.info("%s", self._line(stage))
+                        if line := self._line(stage):
+                            log.info("%s", line)
 
         (thread := threading.Thread(target=report, daemon=True)).start()
         try:
@@ -54,13 +56,19 @@ class Progress:
         finally:
             self._is_writing = False
 
-    def _line(self, stage: RunningStage) -> str:
-        parts, seconds, share = [], stage.seconds, stage.done / stage.tasks
-        if self._is_writing and (written := self._written_so_far())[0]:
-            (rows, size), total = written, self._rows_to_write
+    def _line(self, stage: RunningStage) -> str | None:
+        name, parts, seconds, share = stage.name, [], stage.seconds, stage.done / stage.tasks
+        rows, size = self._written_so_far() if self._is_writing else (0, 0)
+        # The job that writes also has the stages before the write. Only the write's tasks tell that it has begun.
+        if name == FETCH_AND_WRITE and not self._written:
+            if seconds < SECONDS_APART:
+                return None
+            name = BEFORE_THE_WRITE
+        if name == FETCH_AND_WRITE and rows:
+            total = self._rows_to_write
             parts.append(f"{rows:,}{f' of {total:,}' if total else ''} rows, {size_text(size)} fetched")
             share = rows / total if total else share
-        elif self._is_writing and self._rows_to_write:
+        elif name == FETCH_AND_WRITE and self._rows_to_write:
             parts.append(f"{self._rows_to_write:,} rows to write")
         elif (scanned := self._scans.total())[0]:
             parts.append(f"{scanned[0]:,} rows scanned, {size_text(scanned[1])}")
@@ -71,7 +79,7 @@ class Progress:
             parts.append(
                 f"about {timedelta(seconds=round(seconds * (1 - share) / share))} left in this stage"
             )
-        return f"{stage.name}: {'; '.join(parts)}."
+        return f"{name}: {'; '.join(parts)}."
 
     def _written_so_far(self) -> tuple[int, int]:
         finished = {task: counts for (_, task), counts in self._writes.by_task().items()}

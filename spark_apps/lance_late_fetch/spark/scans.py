@@ -56,7 +56,7 @@ def build_scan(
         None if kept is None else tuple(kept),
     )
     record = counters.recorder(source.name, tasks) if counters else None
-    task = shipped(ScanTask(scan, record), source.table.store.secrets)
+    task = shipped(ScanTask(scan, record), source.table.secrets)
     schema = from_arrow_schema(scan.schema, prefer_timestamp_ntz=True)
     handed = sum(
         c.column.width if c.column and c.form is Form.VALUE else _DERIVED_BYTES for c in scan.columns

@@ -1,6 +1,7 @@
 """How many tasks a step gets. Spark would size them by the addresses, which are tiny."""
 
 import math
+from functools import partial
 
 from pyspark.sql import SparkSession
 
@@ -12,10 +13,28 @@ _LARGEST_ROW_LIMIT = 1 << 30
 _SMALLEST_TASK_BYTES = 32 << 20
 _LARGEST_TASK_BYTES = 1 << 30
 _FEWEST_TASK_ROWS = 30_000
+#: Each task writes a file. So beyond this, only the size of the work asks for more executors.
+_MOST_EXPECTED_CORES = 256
 
 
 def cores(spark: SparkSession) -> int:
-    return spark.sparkContext.defaultParallelism
+    """Returns how many tasks can run at once, when the cluster has all the executors that it may get.
+
+    Spark's own figure counts those that have registered so far, and dynamic allocation adds one only for a task that
+    is waiting.
+    """
+    context, setting = spark.sparkContext, partial(spark.conf.get, default=None)
+    if str(context.master).startswith("local") or setting("spark.default.parallelism"):
+        return context.defaultParallelism
+    if str(setting("spark.dynamicAllocation.enabled")).strip().lower() == "true":
+        executors = int(setting("spark.dynamicAllocation.maxExecutors") or _MOST_EXPECTED_CORES)
+    else:
+        executors = int(setting("spark.executor.instances") or 0)
+    expected = executors * int(setting("spark.executor.cores") or 1)
+    if limit := int(setting("spark.cores.max") or 0):
+        expected = min(expected or limit, limit)
+    slots = int(min(expected, _MOST_EXPECTED_CORES) / float(setting("spark.task.cpus") or 1))
+    return max(context.defaultParallelism, slots)
 
 
 def task_count(size: float, cores: int, at_least: int = 1, rows: int = 0) -> int:

@@ -71,7 +71,9 @@ class SparkStaging:
         self.job, self.target, self.statistics, self.cleanup = job, target, statistics, ExitStack()
         self._inputs, self._started, self._figures_path = inputs, started, figures_path
         self._spark, self._plan = inputs.frame.sparkSession, _planned(job, inputs)
-        self.sources = {source.name: source.table for source in inputs.sources}
+        self.sources = {
+            source.name: source.table for source in inputs.sources if source.name not in inputs.listings
+        }
         self.schema, self.may_splice = self._plan.schema, self._plan.may_splice
         owner = f"{job.attempt.task_key}-{job.attempt.try_number}"
         self.transform = (
@@ -81,7 +83,7 @@ class SparkStaging:
         )
         self.progress = Progress(self._spark, job.attempt.id, self._plan.scanned, target)
         self._secrets = tuple(
-            {s for store in (target, *(t.store for t in self.sources.values())) for s in store.secrets}
+            {*target.secrets, *(s for source in inputs.sources for s in source.table.secrets)}
         )
         self._reads = list(self._plan.reads)
         self._staged: list[Staged] = []
@@ -229,9 +231,10 @@ class SparkStaging:
     def receipt(self) -> Receipt:
         draft, staged, stages = self.job.draft_receipt(), self._staged, self.measure()
         files = {
-            name: describe_files(draft.sources[name]["uri"], listing)
+            name: describe_files(draft.sources[name], listing)
             for name, listing in self._inputs.listings.items()
         }
+        explanation = self._plan.explanation
         own = self.sources.get(name := self.job.query.target_as or "")
         return replace(
             draft,
@@ -239,7 +242,14 @@ class SparkStaging:
             | files
             | ({name: own.pin.to_json()} if own and own.store == self.target else {}),
             rows=sum(task.rows_produced for task in staged),
-            late_columns=self._plan.explanation.late_columns,
+            late_columns=explanation.late_columns,
+            shuffled_columns=explanation.shuffled_columns,
+            late_bytes=sum(
+                task.fetched.get(key, 0)
+                for key, label in self._plan.fetched_columns.items()
+                for task in staged
+                if label in explanation.late_columns
+            ),
             shuffle_bytes=sum(stage.shuffle_bytes for stage in stages),
             fetched_bytes=sum(task.fetched_bytes for task in staged),
             spliced_bytes=sum(each.copied_bytes for task in staged for each in task.spliced.values()),

@@ -11,6 +11,7 @@ from pyspark import TaskContext
 from pyspark.sql import DataFrame, SparkSession
 
 from lance_late_fetch.arrow.cast import conform_column
+from lance_late_fetch.arrow.display import cut_short
 from lance_late_fetch.reading.assemble import Assembler, Output, Rows
 from lance_late_fetch.reading.keys import KeyScan
 from lance_late_fetch.reading.partition import distinct_rows
@@ -18,6 +19,7 @@ from lance_late_fetch.reading.scan import Scan
 from lance_late_fetch.spark.shipping import Task, shipped
 from lance_late_fetch.spark.sizing import cores
 from lance_late_fetch.spark.task_counters import Recorder
+from lance_late_fetch.spec.explanation import Preview
 from lance_late_fetch.writing.destination import Destination
 from lance_late_fetch.writing.task_progress import TaskProgress
 from lance_late_fetch.writing.transform import Shape, Transform
@@ -74,13 +76,10 @@ class WriteTask:
         context = TaskContext.get()
         assert context is not None
         signal = partial(self.progress.signal, context.partitionId())
-        try:
-            signal(0, 0)
+        with self.progress.running(context.partitionId()):
             staged = stage(
                 batches, Assembler(self.outputs, self.unfetched), self.destination, self.transform, signal
             )
-        finally:
-            self.progress.clear()
         self.record(context.partitionId(), staged.rows_received, staged.fetched_bytes)
         yield _answer(staged)
 
@@ -95,6 +94,25 @@ class SampleTask:
 
     def shape(self, batches: Iterable[pa.RecordBatch]) -> Shape:
         return self.transform.shape(Assembler(self.outputs).assemble(batches))
+
+
+@dataclass(frozen=True)
+class PreviewTask:
+    outputs: tuple[Output, ...]
+    transform: Transform | None
+
+    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        yield _answer(self.preview(batches))
+
+    def preview(self, batches: Iterable[pa.RecordBatch]) -> Preview:
+        types = {output.field.name: str(output.field.type) for output in self.outputs}
+        shown, assembler = list[list[Any]](), Assembler(self.outputs)
+        for rows in assembler.assemble(batches):
+            columns = self.transform.preview(rows) if self.transform else rows.columns
+            if self.transform:
+                types = {name: str(array.type) for name, array in columns.items()}
+            shown += map(list, zip(*map(cut_short, columns.values()), strict=True))
+        return Preview(types, shown, sum(assembler.fetched.values()))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from lance_late_fetch.errors import JobError
 from lance_late_fetch.spec.hashing import digest
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.modes import ReplacePartition
-from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.receipt import Receipt, row_counts, row_counts_label
 from lance_late_fetch.spec.values import (
     PartitionText,
     PartitionValue,
@@ -40,6 +40,8 @@ class Backfill(Job):
     skip_unchanged: bool = False
     #: The position of the first partition that may need to run. The runner sets it.
     start: int = 0
+    #: The runner's reasons for leaving out those before it that are not published, by position.
+    skipped: Mapping[int, Skip] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,6 +65,14 @@ class Backfill(Job):
     def _markers(self, column: str) -> set[str]:
         """Returns how the SQL spells a column's marker. Spark tells markers apart by letter case."""
         return {name for name in _markers_in(self.query.sql or "") if name.lower() == column.lower()}
+
+    @property
+    def why_nothing_ran(self) -> str:
+        return f"No partition of {self.target.table.name} needs to run."
+
+    @property
+    def runs(self) -> list[Job]:
+        return list(map(self.job_for, self.partitions))
 
     def job_for(self, partition: Mapping[str, PartitionValue]) -> Job:
         mode = self.target.mode
@@ -88,6 +98,7 @@ class Backfill(Job):
             "partitions": partitions,
             "skip_unchanged": self.skip_unchanged,
             "start": self.start,
+            "skipped": {str(at): why for at, why in self.skipped.items()},
         }
 
     @classmethod
@@ -98,6 +109,7 @@ class Backfill(Job):
             partitions=partitions,
             skip_unchanged=data["skip_unchanged"],
             start=data["start"],
+            skipped=skips_from_json(data["skipped"]),
         )
 
 
@@ -127,7 +139,9 @@ class Backfilled:
             "skipped": [partition for partition, _ in self.skipped],
             "edited": self.skipped_as(Skip.EDITED),
             "superseded": self.skipped_as(Skip.SUPERSEDED),
+            "empty": [receipt.partition for receipt in self.receipts if not receipt.rows],
             "rows": sum(receipt.rows for receipt in self.receipts),
+            **row_counts(self.receipts),
             "target_uri": self.target_uri,
             "target_version": self.last and self.last.target_version,
             "target_commit_id": self.last and self.last.target_commit_id,
@@ -138,17 +152,22 @@ class Backfilled:
         rows, published = sum(r.rows for r in self.receipts), [receipt.partition for receipt in self.receipts]
         lines = [
             f"Published {len(published):,} partitions with {rows:,} rows to {self.target_uri}"
-            + (f": {partitions_label(published)}." if published else ".")
+            + (f": {partitions_label(published)}." if published else "."),
+            row_counts_label(row_counts(self.receipts)),
         ]
         for reason in Skip:
             if skipped := self.skipped_as(reason):
                 lines.append(f"Skipped {len(skipped):,} as {reason}: {partitions_label(skipped)}.")
-        return "\n".join(lines)
+        return "\n".join(filter(None, lines))
 
 
 @lru_cache(1)
 def _markers_in(sql: str) -> set[str]:
     return set(_MARKER_OR_TEXT.findall(sql))
+
+
+def skips_from_json(data: Mapping[str, str]) -> dict[int, Skip]:
+    return {int(at): Skip(why) for at, why in data.items()}
 
 
 def job_from_json(data: Mapping[str, Any]) -> Job:

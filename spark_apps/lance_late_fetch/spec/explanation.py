@@ -1,4 +1,4 @@
-"""What a query will do, for people to read."""
+"""What a query will do and give, for people to read."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -76,3 +76,24 @@ class Explanation:
         if self.joins:
             lines.append(f"Joins, before Spark adapts them to the data: {', '.join(self.joins)}.")
         return lines + [f"Warning: {warning}" for warning in self.warnings]
+
+
+@dataclass(frozen=True)
+class Preview:
+    """A query's first rows, with long values cut short."""
+
+    #: Name → Arrow type.
+    columns: dict[str, str]
+    rows: list[list[Any]]
+    fetched_bytes: int
+
+    def __str__(self) -> str:
+        lines = [[*self.columns], [*self.columns.values()], *self.rows]
+        cells = [["NULL" if value is None else _printable(str(value)) for value in line] for line in lines]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+
+
+def _printable(text: str) -> str:
+    """Escapes line breaks, and what a terminal would take for a command."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

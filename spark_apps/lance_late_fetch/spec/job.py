@@ -1,6 +1,6 @@
 """A job is all that the driver is asked to do. It holds no secret."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from lance_late_fetch.spec.modes import Mode, Revert, mode_from_json, mode_to_js
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.spec.table import TableRef
 from lance_late_fetch.spec.values import partition_values
 
@@ -28,7 +29,7 @@ class Target:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         checks = None if data["checks"] is None else Checks(**data["checks"])
-        return cls(TableRef(**data["table"]), mode_from_json(data["mode"]), checks)
+        return cls(TableRef.from_json(data["table"]), mode_from_json(data["mode"]), checks)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,15 @@ class Job:
 
     @property
     def why_nothing_ran(self) -> str:
-        return f"{', '.join(self.query.pins_with_since)} has no rows that {self.target.table.uri} lacks."
+        return f"{', '.join(self.query.pins_with_since)} has no rows that {self.target.table.name} lacks."
+
+    @property
+    def runs(self) -> list["Job"]:
+        """The jobs that each leave one receipt."""
+        return [self]
+
+    def credentials(self, options_of: Callable[[TableRef], Mapping[str, str]]) -> Credentials:
+        return credentials_for(self.query, self.target, options_of)
 
     def draft_receipt(self) -> Receipt:
         """Returns the receipt as far as it is known before any row is read."""
@@ -83,9 +92,21 @@ class Job:
         )
 
 
+def credentials_for(
+    query: Query, target: Target | None, options_of: Callable[[TableRef], Mapping[str, str]]
+) -> Credentials:
+    """Asks `options_of` for the keys of each source that Lance reads, and of the target."""
+    sources = {name: source.table for name, source in (query.pins | query.files).items()}
+    return Credentials(
+        {name: options_of(table) for name, table in sources.items()},
+        options_of(target.table) if target else {},
+    )
+
+
 def revert_job(table: TableRef, partition: Mapping[str, object], version: int, *, force: bool) -> Job:
     """Returns the job that puts a partition back. The runner narrows its query to that partition."""
-    query = Query({"old": Pin(table.uri, version, table.conn_id, chosen=True)}, "SELECT * FROM old")
+    old = Pin(table.uri, version, table.conn_id, chosen=True, name=table.entry.name if table.entry else None)
+    query = Query({"old": old}, "SELECT * FROM old")
     return Job(query, Target(table, Revert(partition_values(partition), force)))
 
 

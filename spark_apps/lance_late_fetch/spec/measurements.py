@@ -48,8 +48,8 @@ class Join:
 
 
 @dataclass(frozen=True)
-class Files:
-    """A table's fragments, or the files of a Parquet source."""
+class FileCount:
+    """A table's fragments, or the files of another source."""
 
     table: str
     count: int
@@ -65,7 +65,7 @@ class Measurements:
     late: list[LateColumn]
     stages: list[Stage]
     joins: list[Join]
-    files: list[Files]
+    files: list[FileCount]
     #: None if the run failed before the step was done.
     query_rows: int | None
     written_rows: int | None

@@ -82,6 +82,8 @@ class AddColumns:
 
     def check(self, query: Query) -> None:
         require_fixed_since(query)
+        if any(pin.branch for pin in query.pins.values()):
+            raise JobError("A branch can only be read. To add columns, pin the table's main line.")
 
 
 @dataclass(frozen=True)

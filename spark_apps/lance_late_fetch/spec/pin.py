@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Final, Literal, Self
 
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.spec.table import TableRef, clean_uri, folder_of
+from lance_late_fetch.spec.hashing import without_defaults
+from lance_late_fetch.spec.table import CatalogEntry, TableRef, branch_folder, clean_uri, folder_of
 
 #: The value of `since` that means: where the increments of the job's target ended.
 TARGET: Final = "target"
@@ -39,10 +40,15 @@ class Pin:
     #: Whether the user chose this version, by its number, a tag or a time.
     chosen: bool = False
     fingerprint: Fingerprint | None = None
+    #: The name by which a catalog has led to `uri`. The pin stays with the URI if the name moves.
+    name: str | None = None
+    #: If set, `uri` is the folder of this branch.
+    branch: str | None = None
 
     @property
     def table(self) -> TableRef:
-        return TableRef(self.uri, self.conn_id)
+        location = self.uri.removesuffix(f"/{branch_folder(self.branch)}") if self.branch else self.uri
+        return TableRef(self.uri, self.conn_id, CatalogEntry(self.name, location) if self.name else None)
 
     def whole(self) -> Self:
         """Returns the same version with all its rows."""
@@ -70,6 +76,7 @@ class Pin:
             data |= {"since": self.since, "since_commit_id": self.since_commit_id}
         if self.chosen:
             data["chosen"] = True
+        data |= without_defaults({"name": self.name, "branch": self.branch})
         if self.fingerprint:
             data["fingerprint"] = asdict(self.fingerprint) | {"files": list(self.fingerprint.files)}
         return data
@@ -86,6 +93,8 @@ class Pin:
             since_commit_id=data.get("since_commit_id"),
             chosen=bool(data.get("chosen")),
             fingerprint=Fingerprint(**seen | {"files": tuple(seen["files"])}) if seen else None,
+            name=data.get("name"),
+            branch=data.get("branch"),
         )
 
 

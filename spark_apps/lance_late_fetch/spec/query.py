@@ -6,32 +6,24 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from lance_late_fetch.errors import JobError
+from lance_late_fetch.spec.files import Files, Parquet, files_from_json
 from lance_late_fetch.spec.hashing import without_defaults
 from lance_late_fetch.spec.pin import Pin
-from lance_late_fetch.spec.table import clean_uri
 from lance_late_fetch.spec.values import Value, plain, value_from_json, value_to_json
-from lance_late_fetch.user_code import checked_name
+from lance_late_fetch.user_code import checked_functions, checked_name
 
 #: Ranges of row addresses as start, stop, start, stop…, in order. None of them spans two fragments.
 Bounds = tuple[int, ...]
 DELETED_FROM = "target"
+#: What a source can be.
+Input = Pin | Files | Parquet
 
 _WHERE = re.compile(r"\Awhere\b\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Parquet:
-    """A Parquet file or folder as a source. It has no versions, so the first try records its files."""
-
-    uri: str
-
-    def to_json(self) -> dict[str, Any]:
-        return {"uri": self.uri}
-
-
-@dataclass(frozen=True)
 class Query:
-    sources: Mapping[str, Pin | Parquet]
+    sources: Mapping[str, Input]
     sql: str | None = None
     parameters: Mapping[str, Value] = field(default_factory=dict)
     require_late: tuple[str, ...] = ()
@@ -55,6 +47,8 @@ class Query:
     has_secrets: bool = False
     #: In place of `sql`: the condition that chooses the rows of a delete. It is stored nowhere, nor are its parameters.
     where: str | None = None
+    #: The name that the SQL calls → the "module:function" that it stands for.
+    functions: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if [self.sql, self.job, self.frame, self.where].count(None) != 3:
@@ -62,6 +56,7 @@ class Query:
         for name in ("job", "transform"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, checked_name(getattr(self, name), name))
+        object.__setattr__(self, "functions", checked_functions(self.functions))
         if self.read_columns and not self.transform:
             raise JobError("read_columns names the columns that a transform gets, and this job has none.")
         if not self.sources and self.frame is None and not self.target_as:
@@ -81,6 +76,10 @@ class Query:
         return {name: source for name, source in self.sources.items() if isinstance(source, Pin)}
 
     @property
+    def files(self) -> dict[str, Files]:
+        return {name: source for name, source in self.sources.items() if isinstance(source, Files)}
+
+    @property
     def pins_with_since(self) -> dict[str, Pin]:
         return {name: pin for name, pin in self.pins.items() if pin.since is not None}
 
@@ -95,6 +94,7 @@ class Query:
                 "frame": self.frame,
                 "target_as": self.target_as,
                 "read_columns": list(self.read_columns),
+                "functions": dict(self.functions),
             }
         )
 
@@ -115,7 +115,7 @@ class Query:
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         return cls(
             sources={
-                name: Pin.from_json(source) if "version" in source else Parquet(source["uri"])
+                name: Pin.from_json(source) if "version" in source else files_from_json(source)
                 for name, source in data["sources"].items()
             },
             sql=data.get("sql"),
@@ -131,19 +131,11 @@ class Query:
             code_version=data["code_version"],
             has_secrets=data["has_secrets"],
             where=data["where"],
+            functions=data.get("functions", {}),
         )
 
     def _parameters_as_json(self) -> dict[str, Any]:
         return {name: value_to_json(value) for name, value in self.parameters.items()}
-
-
-def is_parquet(uri: str) -> bool:
-    return uri.strip().rstrip("/").lower().endswith(".parquet")
-
-
-def parquet(uri: str) -> Parquet:
-    """Returns a Parquet source. Its scheme stays as it is given, because `s3a` is not `s3` to Spark."""
-    return Parquet(uri.strip().rstrip("/") if "://" in uri else clean_uri(uri))
 
 
 def rows_for_new_columns(
@@ -163,7 +155,7 @@ def rows_for_new_columns(
 
 def rows_to_delete(
     where: str,
-    sources: Mapping[str, Pin | Parquet],
+    sources: Mapping[str, Input],
     parameters: Mapping[str, Value],
     trust_indexes: Sequence[str] = (),
 ) -> Query:

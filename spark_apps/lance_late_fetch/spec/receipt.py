@@ -1,6 +1,6 @@
 """A receipt is the record of one published run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
@@ -33,8 +33,11 @@ class Receipt:
     skipped: list[dict[str, str | None]] = field(default_factory=list)
     #: For an upsert, the columns of its key.
     key: list[str] = field(default_factory=list)
-    #: The rows that an upsert has replaced, or a delete has removed.
+    #: What the commit did to the table. A row that was replaced counts as removed and as added.
+    rows_added: int = 0
     rows_removed: int = 0
+    #: The table's rows after the commit. None if the three are not known.
+    total_rows: int | None = None
     #: The columns that a run added or refreshed. Empty for a run that wrote whole rows.
     columns: list[str] = field(default_factory=list)
     #: The series that the run adds to, or that goes on from its overwrite.
@@ -42,7 +45,11 @@ class Receipt:
     #: For an incremental run, an Increment as JSON.
     increment: dict[str, Any] | None = None
     late_columns: list[str] = field(default_factory=list)
+    #: The heavy columns whose bytes the query needed in a shuffle.
+    shuffled_columns: list[str] = field(default_factory=list)
     shuffle_bytes: int = 0
+    #: The part of `fetched_bytes` that is of the late columns.
+    late_bytes: int = 0
     fetched_bytes: int = 0
     spliced_bytes: int = 0
     written_bytes: int = 0
@@ -97,9 +104,7 @@ class Receipt:
 
     @property
     def author(self) -> str:
-        if "dag_id" in self.run:
-            return f"{self.run['dag_id']}.{self.run['task_id']} {self.run['run_id']} try {self.try_number}"
-        return f"user {self.run.get('user', 'unknown')}"
+        return author_label(self.run, self.try_number)
 
     @property
     def inputs(self) -> str:
@@ -118,20 +123,46 @@ class Receipt:
         )
 
     def summary(self) -> str:
-        return (
-            f"{' '.join(self.effect)}, from {self.inputs}. Shuffled {size_text(self.shuffle_bytes)}; "
-            f"fetched {size_text(self.fetched_bytes)} late ({', '.join(self.late_columns) or 'no column'})."
-            + (
-                f" Left {partitions_label(self.skipped)}, which a later run has published."
-                if self.skipped
-                else ""
-            )
-        )
+        heavy = f", with the values of {', '.join(self.shuffled_columns)}" if self.shuffled_columns else ""
+        late = f"; fetched {size_text(self.late_bytes)} late ({', '.join(self.late_columns)})"
+        sentences = [
+            f"{' '.join(self.effect)}, from {self.inputs}.",
+            row_counts_label(row_counts([self])),
+            f"Shuffled {size_text(self.shuffle_bytes)}{heavy}{late if self.late_columns else ''}.",
+            f"Left {partitions_label(self.skipped)}, which a later run has published."
+            if self.skipped
+            else "",
+        ]
+        return " ".join(filter(None, sentences))
+
+
+def row_counts(receipts: Sequence[Receipt]) -> dict[str, Any]:
+    """Returns the rows that some runs have added and removed together, and the table's total after the last."""
+    last = max(receipts, key=lambda receipt: receipt.target_version or 0, default=None)
+    return {
+        "rows_added": sum(receipt.rows_added for receipt in receipts),
+        "rows_removed": sum(receipt.rows_removed for receipt in receipts),
+        "total_rows": last and last.total_rows,
+    }
+
+
+def row_counts_label(counts: Mapping[str, Any]) -> str:
+    if counts["total_rows"] is None:
+        return ""
+    return "Added {rows_added:,} rows and removed {rows_removed:,}; the table has {total_rows:,}.".format(
+        **counts
+    )
+
+
+def author_label(run: Mapping[str, str | int], try_number: int) -> str:
+    if "dag_id" in run:
+        return f"{run['dag_id']}.{run['task_id']} {run['run_id']} try {try_number}"
+    return f"user {run.get('user', 'unknown')}"
 
 
 def sources_label(sources: Mapping[str, Mapping[str, Any]]) -> str:
     return ", ".join(
-        f"{name}={pin['uri']}@{pin.get('version') or pin['files_hash']}"
+        f"{name}={pin.get('name') or pin['uri']}@{pin.get('version') or pin['files_hash']}"
         + (f" since {pin['since']}" if pin.get("since") else "")
         for name, pin in sources.items()
     )

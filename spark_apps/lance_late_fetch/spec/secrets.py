@@ -14,13 +14,20 @@ _HARMLESS = re.compile(
     r"|access_key_id|account_name|(tenant|client|authority|object)_id|role_arn|role_session_name|profile"
     r"|addressing_style|provider_scheme|server_side_encryption|sse_kms_key_id|checksum_algorithm"
     r"|conditional_put|copy_if_not_exists|user_agent|default_content_type|expires_at_millis"
-    r"|\w*(timeout|retries|retry_count|interval|per_host))",
+    r"|\w*(timeout|retries|retry_count|interval|per_host)|refresh_offset_millis)",
     re.IGNORECASE,
+)
+#: The option that names a catalog's kind. Its properties are the options that start with this and a dot.
+CATALOG = "catalog"
+_HARMLESS_OF_A_CATALOG = {CATALOG, *(f"{CATALOG}.{name}" for name in ("uri", "root", "delimiter"))}
+#: No secret themselves, these say who signs in.
+_IDENTITY = re.compile(
+    r"(access_key_id|(tenant|client|authority|object)_id|role_arn|session_name|profile)$", re.I
 )
 _SHORTEST_SECRET = 4  # masking a shorter value would garble ordinary words
 #: A store that refuses a request may quote its headers. These can hold a token that no option has.
 _TOKEN_HEADER = re.compile(
-    r"""(x-(?:amz|oss|cos|tos)-security-token["']?\s*[:=]\s*["']?|Bearer )[\w+/=.%-]+""", re.I
+    r"""(x-(?:amz|oss|cos|tos)-security-token["']?\s*[:=]\s*["']?|Bearer |[?&]sig=)[\w+/=.%-]+""", re.I
 )
 
 
@@ -40,10 +47,19 @@ def secrets_in(options: Mapping[str, str]) -> list[str]:
     """Returns the secret values, each in all the forms in which a message may quote it."""
     found = set()
     for name, value in options.items():
-        is_harmless = _HARMLESS.fullmatch(name) or value.lower() in ("true", "false")
+        is_harmless = (
+            name in _HARMLESS_OF_A_CATALOG
+            or _HARMLESS.fullmatch(name.removeprefix(f"{CATALOG}.storage."))
+            or value.lower() in ("true", "false")
+        )
         for secret in [*_secret_parts(value), *([] if is_harmless else [value])]:
             found |= {secret, quote(secret, safe=""), unquote(secret), json.dumps(secret)[1:-1]}
     return sorted(secret for secret in found if len(secret) >= _SHORTEST_SECRET)
+
+
+def without_keys(options: Mapping[str, str]) -> dict[str, str]:
+    """Returns the options that say where a store or catalog is, for a machine that has an identity of its own."""
+    return {n: value for n, value in options.items() if not (secrets_in({n: value}) or _IDENTITY.search(n))}
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:
@@ -53,9 +69,10 @@ def redact(text: str, secrets: Iterable[str]) -> str:
 
 
 def _secret_parts(value: str) -> Iterator[str]:
-    """Yields the password of a URL, the signature of a SAS, and the keys of a service account's JSON."""
+    """Yields a URL's password, a header's token, a SAS's signature, and the keys in a service account's JSON."""
     with contextlib.suppress(ValueError):
         yield urlsplit(value).password or ""
+    yield value.partition("Bearer ")[2]
     yield from (part for name, part in parse_qsl(value.rpartition("?")[2]) if name == "sig")
     if value.startswith("{"):
         with contextlib.suppress(ValueError):

@@ -17,8 +17,28 @@ class State(StrEnum):
     UNCHECKED = "unchecked"
     #: It has rows that no run has published as a partition.
     UNRECORDED = "unrecorded"
-    #: A day between the first and the last that has no rows and no run.
+    #: It has no rows and no run, and is a day between the first and the last, or a try for it has failed.
     MISSING = "missing"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One try of a run."""
+
+    #: As in a receipt: the task instance, or the user of the command line.
+    run: dict[str, str | int]
+    try_number: int
+    #: The version that it made, or for one that failed the table's version then.
+    version: int | None
+
+
+@dataclass(frozen=True)
+class RecentRun(Run):
+    started_at: str
+    subject: str
+    rows_added: int
+    rows_removed: int
+    total_rows: int | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +53,9 @@ class PartitionStatus:
     sources: dict[str, dict[str, Any]] = field(default_factory=dict)
     #: The sources in which rows that it read have changed.
     changed: list[str] = field(default_factory=list)
+    published_by: Run | None = None
+    #: The last try for it, if that failed.
+    failed: Run | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +67,14 @@ class TableStatus:
     as_of: str
     columns: list[str]
     partitions: list[PartitionStatus]
+    #: Its name in the catalog, or else its URI.
+    name: str
+    #: Newest first.
+    recent_runs: list[RecentRun]
 
     def having(self, state: State) -> list[PartitionText]:
         return [each.partition for each in self.partitions if each.state is state]
+
+    @property
+    def failed(self) -> list[PartitionText]:
+        return [each.partition for each in self.partitions if each.failed]

@@ -111,3 +111,14 @@ class Environment:
                     _hidden[name] -= 1
                     if not _hidden[name] and name in os.environ:
                         os.putenv(name, os.environ[name])
+
+
+def overlaid(scheme: str, own: Mapping[str, str], vended: Mapping[str, str]) -> dict[str, str]:
+    """Returns a connection's options with those of a catalog in their place. Two sets of keys are never mixed."""
+    settings, given = _BY_SCHEME.get(scheme, _NONE), {name.lower() for name in vended}
+    replaced = {
+        *(settings.keys if settings.keys & given else ()),
+        *(settings.endpoints if settings.endpoints & given else ()),
+        *_names("aws_,", " ".join(name.removeprefix("aws_") for name in given)),
+    }
+    return {name: value for name, value in own.items() if name.lower() not in replaced} | dict(vended)

@@ -18,6 +18,7 @@ ERASED = f"{FOLDER}/erased.json"
 FRESHNESS = f"{FOLDER}/freshness.json"
 STATISTICS = f"{FOLDER}/statistics"
 PROGRESS = f"{FOLDER}/progress"
+FAILED_TRIES = f"{FOLDER}/failed"
 
 _TEMPORARY = ("failures/", "inputs/", "measurements/", "skipped/", "probe-", "progress/", "scratch/")
 #: Format 1 has a time here. This one is later than any, so that release 0.2.0 reads the receipt, and stops.
@@ -102,13 +103,18 @@ def is_contention_marker(path: str) -> bool:
     return path.startswith(contention_marker(""))
 
 
-def parquet_listings(run_key: str) -> str:
+def listings(run_key: str) -> str:
+    """The files that a run's first try has found in its sources."""
     return f"{FOLDER}/inputs/{run_key}.json"
 
 
 def failure(run_key: str) -> str:
     """The error of a driver that cannot print to its launcher."""
     return f"{FOLDER}/failures/{run_key}.json"
+
+
+def failed_try(partition_tag: str) -> str:
+    return f"{FAILED_TRIES}/{partition_tag}.json"
 
 
 def measurements(run_key: str, try_number: int) -> str:
@@ -145,7 +151,7 @@ def is_in_use_by_a_job(path: str) -> bool:
 
 def may_hold_values(path: str) -> bool:
     """Whether a file can quote rows, and can be deleted once no job is running."""
-    quoting = tuple(f"{FOLDER}/{name}/" for name in ("failures", "measurements", "statistics"))
+    quoting = tuple(f"{FOLDER}/{name}/" for name in ("failed", "failures", "measurements", "statistics"))
     return is_in_use_by_a_job(path) or path.startswith(quoting)
 
 

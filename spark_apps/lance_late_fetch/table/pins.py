@@ -1,31 +1,52 @@
 """Pinning a version, and opening a pinned one."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import cast
 
 import lance
 
 from lance_late_fetch.errors import JobError, choices
+from lance_late_fetch.spec.files import ABOUT_FILES
 from lance_late_fetch.spec.pin import Pin
+from lance_late_fetch.spec.table import branch_folder
 from lance_late_fetch.table.store import Store
+
+_MAIN_LINE = "main"
 
 
 def pin_version(
-    store: Store, *, version: int | None = None, tag: str | None = None, asof: datetime | None = None
+    store: Store,
+    *,
+    version: int | None = None,
+    tag: str | None = None,
+    asof: datetime | None = None,
+    branch: str | None = None,
 ) -> Pin:
-    """Pins the latest version, unless an argument chooses another. It writes nothing."""
+    """Pins the latest version of the main line, unless the arguments choose another. It writes nothing."""
+    branch = None if branch == _MAIN_LINE else branch
     with store.access("pin"):
+        if (dataset := store.open()) is None:
+            raise JobError(
+                f"There is no Lance table at {store.table.name}. Check the URI and the connection. {ABOUT_FILES}"
+            )
         if tag is not None:
-            version = _tagged_version(store.head(), tag)
-        elif asof is not None:
-            version = _version_at(store.head(), asof)
-        dataset = store.head() if version is None else open_pinned(Pin(store.uri, version), store)
-        return pin_of(dataset, store, chosen=version is not None)
+            branch, version = _tagged(dataset, tag, branch)
+        if branch is not None:
+            dataset, store = _head_of(dataset, branch), store.child(branch_folder(branch))
+        if asof is not None:
+            version = _version_at(dataset, asof)
+        if version is not None:
+            dataset = open_pinned(Pin(store.uri, version), store)
+        pin = pin_of(dataset, store, chosen=version is not None)
+        return replace(pin, branch=branch, name=store.table.entry.name if store.table.entry else None)
 
 
 def pin_of(dataset: lance.LanceDataset, store: Store, *, chosen: bool = False) -> Pin:
+    table = store.table
+    name = table.name if table.name != table.uri else None
     with store.access("pin"):
-        return Pin(store.uri, dataset.version, store.table.conn_id, commit_id(dataset), chosen=chosen)
+        return Pin(table.uri, dataset.version, table.conn_id, commit_id(dataset), chosen=chosen, name=name)
 
 
 def open_pinned(pin: Pin, store: Store) -> lance.LanceDataset:
@@ -74,13 +95,22 @@ def version_times(dataset: lance.LanceDataset) -> dict[int, datetime]:
     return {v["version"]: cast(datetime, v["timestamp"]).astimezone(UTC) for v in dataset.versions()}
 
 
-def _tagged_version(dataset: lance.LanceDataset, tag: str) -> int:
+def _tagged(dataset: lance.LanceDataset, tag: str, branch: str | None) -> tuple[str | None, int]:
+    """Returns a tag's branch and version."""
     tags = dataset.tags.list()
     if tag not in tags:
         raise JobError(f"{dataset.uri} has no tag {tag!r}. {choices(tag, tags)}")
-    if tags[tag].get("branch"):
-        raise JobError(f"Tag {tag!r} of {dataset.uri} is on a branch. Only the main line can be pinned.")
-    return tags[tag]["version"]
+    if branch is not None and tags[tag]["branch"] != branch:
+        raise JobError(
+            f"Tag {tag!r} of {dataset.uri} is not on the branch {branch!r}. Give only one of them."
+        )
+    return tags[tag]["branch"], tags[tag]["version"]
+
+
+def _head_of(dataset: lance.LanceDataset, branch: str) -> lance.LanceDataset:
+    if branch not in (branches := dataset.branches.list()):
+        raise JobError(f"{dataset.uri} has no branch {branch!r}. {choices(branch, [_MAIN_LINE, *branches])}")
+    return dataset.checkout_version((branch, None))
 
 
 def _version_at(dataset: lance.LanceDataset, asof: datetime) -> int:

@@ -16,10 +16,11 @@ import lance
 from lance.file import LanceFileSession
 
 from lance_late_fetch.errors import STORE_ERRORS, Conflict, JobError, LateFetchError, StoreError, brief
-from lance_late_fetch.spec.secrets import redact, secrets_in
-from lance_late_fetch.spec.table import TableRef
-from lance_late_fetch.table import lance_errors
-from lance_late_fetch.table.environment import Environment
+from lance_late_fetch.spec.secrets import CATALOG, redact, secrets_in
+from lance_late_fetch.spec.table import TableRef, table_id
+from lance_late_fetch.table import catalog, lance_errors
+from lance_late_fetch.table.catalog import Catalog, Described, locate
+from lance_late_fetch.table.environment import Environment, overlaid
 
 _REQUESTS_AT_ONCE = 32
 _PUBLIC_CLOUDS = (
@@ -41,12 +42,12 @@ class Store:
     """
 
     table: TableRef
-    #: Lance's `storage_options`.
+    #: Lance's `storage_options`, and those of a catalog: `catalog` for its kind, and `catalog.<property>`.
     options: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @classmethod
     def at(cls, uri: str, options: Mapping[str, str] | None = None) -> Self:
-        return cls(TableRef(uri), dict(options or {}))
+        return cls(locate(TableRef(uri), options or {}), dict(options or {}))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # What is cached belongs to this process.
@@ -63,11 +64,24 @@ class Store:
     @property
     def storage_options(self) -> dict[str, str]:
         """The options to give Lance. Make such calls within `access`."""
-        return self._environment.inherited | dict(self.options)
+        return self._environment.inherited | self._given_options
+
+    @property
+    def reaching(self) -> dict[str, Any]:
+        """The arguments by which Lance reaches the folder, and renews keys that a catalog has vended."""
+        described = self._described()
+        if described is None:
+            return {"storage_options": self.storage_options}
+        return {
+            "storage_options": self.storage_options,
+            "namespace_client": self._catalog.client,
+            "table_id": described.id,
+        }
 
     @property
     def secrets(self) -> list[str]:
-        return secrets_in(self.storage_options)
+        own = secrets_in(Environment.of(self._scheme, self.options).inherited | dict(self.options))
+        return [*own, *self._catalog.secrets, *catalog.vended_secrets] if self.table.entry else own
 
     def child(self, path: str) -> Self:
         """Returns the store of a table in a folder below this one."""
@@ -96,12 +110,16 @@ class Store:
         try:
             with self._environment.isolated():
                 yield
-        except STORE_ERRORS as error:
+        except Exception as error:
+            if not (isinstance(error, STORE_ERRORS) or catalog.is_from_a_catalog(error)):
+                raise
             raise self.error(doing, error) from None
 
     def error(self, doing: str, cause: BaseException) -> LateFetchError:
         """Returns the engine's error for one of Lance's."""
         message = f"Cannot {doing} {self.uri}: {redact(brief(cause), self.secrets)}"
+        if catalog.is_from_a_catalog(cause):
+            return catalog.catalog_error(cause, message)
         if lance_errors.is_denied(cause, self.folder[1]):
             return JobError(
                 f"Access was refused to {self._identity}. Check its keys and permissions. {message}"
@@ -112,9 +130,10 @@ class Store:
 
     def open(self, version: int | None = None) -> lance.LanceDataset | None:
         """Returns a version, by default the latest. None if the table or the version does not exist."""
+        self._described(anew=True)  # by a name that has moved, Lance would ask for another table's versions
         with self.access("open"):
             try:
-                return lance.dataset(self.uri, version=version, storage_options=self.storage_options)
+                return lance.LanceDataset(self.uri, version, **self._versioned)
             except STORE_ERRORS as error:
                 if lance_errors.is_missing(error):
                     return None
@@ -124,21 +143,32 @@ class Store:
         """Returns the latest version of a table that must exist."""
         dataset = self.open()
         if dataset is None:
-            raise JobError(f"There is no Lance table at {self.uri}. Check the URI and the connection.")
+            raise JobError(f"There is no Lance table at {self.table.name}. Check the URI and the connection.")
         return dataset
+
+    def require_own_name(self) -> None:
+        """Refuses to write to a table whose name has moved. Those who read by that name would not see the rows."""
+        if self.table.name != self.uri:
+            described = self._described(anew=True)
+            if described is None or described.id != table_id(self.table.name):
+                raise JobError(
+                    f"{self.table.name} no longer leads to {self.uri}, so nothing is written there. "
+                    "Clear the task, and the snapshot task if it has pinned that table."
+                )
 
     def commit(
         self, transaction: lance.Transaction, retries: int = 0, *, stable_row_ids: bool = False
     ) -> lance.LanceDataset:
         """`stable_row_ids` is for the commit that creates the table."""
+        self.require_own_name()
         with self.access("commit to"):
             # By URI, not by dataset: only then does Lance fail if the version that was read has been cleaned away.
             return lance.LanceDataset.commit(
                 self.uri,
                 transaction,
                 max_retries=retries,
-                storage_options=self.storage_options,
                 enable_stable_row_ids=stable_row_ids or None,
+                **self._versioned,
             )
 
     @contextlib.contextmanager
@@ -153,7 +183,7 @@ class Store:
     def files(self) -> LanceFileSession:
         """The files in the table's folder. Make calls on it within `access`."""
         with self.access("reach"):
-            return LanceFileSession(self.uri, self.storage_options)
+            return LanceFileSession(self.uri, **self.reaching)
 
     def list(self, folder: str | None = None) -> list[str]:
         with self.access("list the files of"):
@@ -213,11 +243,37 @@ class Store:
             return dict(json.loads(local.read_bytes()))
 
     @property
+    def _scheme(self) -> str:
+        return "" if self.is_local else urlsplit(self.uri).scheme
+
+    @property
     def _environment(self) -> Environment:
-        return Environment.of("" if self.is_local else urlsplit(self.uri).scheme, self.options)
+        return Environment.of(self._scheme, self._given_options)
+
+    @property
+    def _given_options(self) -> dict[str, str]:
+        own = {name: value for name, value in self.options.items() if name.partition(".")[0] != CATALOG}
+        described = self._described()
+        return overlaid(self._scheme, own, described.options) if described else own
+
+    @property
+    def _catalog(self) -> Catalog:
+        return Catalog.of(self.options, self.table.name)
+
+    def _described(self, *, anew: bool = False) -> Described | None:
+        return self._catalog.find(self.table.entry, anew=anew) if self.table.entry else None
+
+    @property
+    def _versioned(self) -> dict[str, Any]:
+        """Without this flag, Lance commits around a catalog that manages the table's versions."""
+        described = self._described()
+        is_managed = described is not None and described.manages_versions and described.location == self.uri
+        return self.reaching | {"namespace_client_managed_versioning": is_managed}
 
     @property
     def _identity(self) -> str:
+        if self.table.entry and catalog.vended_secrets:
+            return f"the keys for {self.table.entry.name}"
         if self.table.conn_id:
             return f"connection {self.table.conn_id!r}"
         return "the given storage_options" if self.options else "this machine's identity"

@@ -37,8 +37,8 @@ def write_files(
             mode="overwrite" if head is None else "append",
             max_bytes_per_file=_LARGEST_FILE_BYTES,
             data_storage_version=destination.file_version if head is None else None,
-            storage_options=store.storage_options,
             return_transaction=True,
+            **store.reaching,
         )
     operation = transaction.operation
     if isinstance(operation, lance.LanceOperation.Overwrite):

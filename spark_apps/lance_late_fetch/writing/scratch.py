@@ -32,5 +32,5 @@ def staged_table(at: Store, destination: Destination, staged: Sequence[Staged]) 
     schema = write_files([], destination)[1] if fragments else destination.schema
     operation = lance.LanceOperation.Overwrite(schema, fragments, bases)
     with at.access("write to"):
-        dataset = lance.LanceDataset.commit(at.uri, operation, storage_options=at.storage_options)
+        dataset = lance.LanceDataset.commit(at.uri, operation, **at.reaching)
     return Table(pin_of(dataset, at), at)

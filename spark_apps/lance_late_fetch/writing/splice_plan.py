@@ -44,6 +44,8 @@ def _obstacle(output: Output, stored: pa.Field, version: str) -> str | None:
     if len(output.lookups) > 1:
         return "it unites several columns"
     (lookup,) = output.lookups
+    if lookup.table.is_fetched_by_path(lookup.column):
+        return "its values are files"
     dataset = lookup.table.open()
     given, kind = dataset.schema.field(lookup.column), plain_type(stored.type)
     is_vector = types.is_fixed_size_list(kind) and types.is_primitive(plain_type(kind.value_type))

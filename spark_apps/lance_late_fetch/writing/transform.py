@@ -119,13 +119,24 @@ class Transform:
         """Transforms some columns, and puts the `passing` ones back beside them."""
         made = self.apply(rows, fields)
         if made.count != rows.count:
-            raise JobError(
-                f"Transform {self.name} returned {made.count} rows for {rows.count}. With read_columns, "
-                "it must return one row for each that it gets, in the same order."
-            )
+            raise self._other_count(made, rows)
         origins = {name: rows.origins[name] for name in passing if name in rows.origins}
         return Rows(
             {name: rows.columns[name] for name in passing} | made.columns, rows.count, origins=origins
+        )
+
+    def preview(self, rows: Rows) -> dict[str, pa.Array]:
+        """Returns the columns that would be written, without holding them to a schema."""
+        made, read = self._call(self._batch(rows), rows), {field.name for field in self.inputs}
+        passing = {name: array for name, array in rows.columns.items() if name not in read}
+        if passing and made.count != rows.count:
+            raise self._other_count(made, rows)
+        return passing | made.columns
+
+    def _other_count(self, made: Rows, rows: Rows) -> JobError:
+        return JobError(
+            f"Transform {self.name} returned {made.count} rows for {rows.count}. With read_columns, "
+            "it must return one row for each that it gets, in the same order."
         )
 
     def _batch(self, rows: Rows) -> pa.RecordBatch:

@@ -1,0 +1,131 @@
+"""The base of the operators that say how a run has ended: in the log, the asset event, the report and lineage."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout
+
+from airflow_lance import assets, templated
+from airflow_lance.attempts import identity_of
+from airflow_lance.lineage import Described, Lineage, described
+from airflow_lance.operators.base import LanceOperator
+from airflow_lance.report import kept
+from airflow_lance.report.advice import advice, warnings
+from airflow_lance.report.contents import Outcome, Report, before_a_job, gather
+from airflow_lance.report.link import LINKS
+from lance_late_fetch.errors import brief
+from lance_late_fetch.spec.backfill import Backfilled
+from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.pin import Pin
+from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.secrets import Credentials
+
+_LAST_SUCCESS = "lance_last_successful_try"
+
+
+@dataclass
+class Try:
+    """What one try of a task knows so far."""
+
+    context: Context
+    job: Job | None = None
+    credentials: Credentials = field(default_factory=Credentials)
+    may_have_launched: bool = False
+    #: Warnings for the top of its report.
+    notes: list[str] = field(default_factory=list)
+
+
+class LancePublishingOperator(LanceOperator):
+    operator_extra_links = LINKS
+
+    def render_template_fields(self, context: Context, *args: Any, **kwargs: Any) -> None:
+        with self.reporting_failure(context):
+            super().render_template_fields(context, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def reporting_failure(self, context: Context) -> Iterator[Try]:
+        this = Try(context)
+        with templated.failing_at_once():
+            try:
+                yield this
+            except AirflowSkipException:
+                raise
+            except (Exception, AirflowTaskTimeout) as error:
+                self.log.error("Failed: %s", brief(error).splitlines()[0])
+                self._keep_pages(this, error)
+                raise
+
+    def describe_inputs(self, job: Job, credentials: Credentials) -> None:
+        from lance_late_fetch.table.store import Store
+
+        pins = job.query.pins
+        inputs = described((pin, Store(pin.table, credentials.sources[name])) for name, pin in pins.items())
+        files = [Described(source.uri) for name, source in job.query.sources.items() if name not in pins]
+        self.lineage = Lineage([*inputs, *files])
+
+    def conclude(self, this: Try, outcome: Receipt | Backfilled) -> dict[str, Any]:
+        """Announces what has been published, and returns the task's result."""
+        from lance_late_fetch.table.store import Store
+
+        assert this.job is not None
+        context, store = this.context, Store(this.job.target.table, this.credentials.target)
+        self.log.info("%s", outcome.summary())
+        is_backfill = isinstance(outcome, Backfilled)
+        receipts = _unannounced(context, this.job, outcome) if isinstance(outcome, Backfilled) else [outcome]
+        assets.announce(context, self.outlets, store.table, receipts, is_backfill=is_backfill)
+        last = sorted(receipts, key=lambda receipt: receipt.target_version or 0)[-1:]
+        published = [
+            Pin(store.uri, each.target_version or 0, commit_id=each.target_commit_id) for each in last
+        ]
+        self.lineage = Lineage(self.lineage.inputs, described((pin, store) for pin in published))
+        self._keep_pages(this, outcome)
+        return outcome.to_json()
+
+    def _keep_pages(self, this: Try, outcome: Outcome) -> None:
+        """Nothing about a page may change how the run ends."""
+        from lance_late_fetch.freshness.for_a_job import status_after
+
+        report = None
+        try:
+            report = self._report(this, outcome)
+            for line in warnings(report):
+                self.log.warning("%s", line)
+            for line in advice(report):
+                self.log.warning("Advice: %s", line)
+            if report.aftermath:
+                self.log.info("%s", report.aftermath)
+            kept.keep_report(report, this.context)
+        except Exception as error:  # noqa: BLE001
+            self.log.warning("This run has no report: %s", brief(error))
+        try:
+            if this.job and report and report.has_reached_target:
+                kept.keep_table(status_after(this.job, this.credentials), this.context)
+        except Exception as error:  # noqa: BLE001
+            self.log.warning("The table's page is not brought up to date: %s", brief(error))
+
+    def _report(self, this: Try, outcome: Outcome) -> Report:
+        instance = this.context["ti"]
+        if this.job is not None:
+            report = gather(this.job, this.credentials, outcome, may_have_launched=this.may_have_launched)
+        else:
+            assert isinstance(outcome, BaseException)
+            target = getattr(self, "target_uri", None) or getattr(self, "uri", None) or ""
+            report = before_a_job(str(target), outcome, may_have_launched=this.may_have_launched)
+        return report.of_try(identity_of(instance), instance.try_number, instance.start_date, this.notes)
+
+
+def _unannounced(context: Context, job: Job, outcome: Backfilled) -> list[Receipt]:
+    """Returns a backfill's receipts, with those of tries that failed before a clear and so emitted no event."""
+    store = context.get("task_state_store")
+    announced = store.get(_LAST_SUCCESS) if store is not None else None
+    if store is not None:
+        store.set(_LAST_SUCCESS, job.attempt.try_number)
+    earlier = [
+        each
+        for each in outcome.before_a_clear
+        if not isinstance(announced, int) or each.try_number > announced
+    ]
+    return [*earlier, *outcome.receipts]

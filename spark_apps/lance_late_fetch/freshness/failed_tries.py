@@ -1,0 +1,38 @@
+"""Remembers the last try that failed for each partition, so that a table's page can tell failed from missing."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from lance_late_fetch.commit.receipt_log import ReceiptLog
+from lance_late_fetch.errors import LateFetchError, Superseded
+from lance_late_fetch.reading.partition import partition_in
+from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.scope import PartitionScope
+from lance_late_fetch.spec.status import Run
+from lance_late_fetch.spec.values import PartitionText
+from lance_late_fetch.table import layout
+from lance_late_fetch.table.store import Store
+
+
+@contextlib.contextmanager
+def noting_failure(job: Job, log: ReceiptLog) -> Iterator[None]:
+    """Notes who failed, but not why: an error may quote rows. Nothing is noted beside a table that is not there."""
+    try:
+        yield
+    except Exception as error:
+        values = getattr(job.target.mode, "partition", None)
+        with contextlib.suppress(LateFetchError):
+            head = log.store.open() if values and not isinstance(error, Superseded) else None
+            if head is not None and values and (partition := partition_in(head.schema, values)):
+                attempt = job.attempt
+                run = Run(dict(attempt.run), attempt.try_number, head.version)
+                note = {"partition": partition.text, "run": asdict(run)}
+                log.store.write_json(layout.failed_try(PartitionScope(partition.text).tag), note)
+        raise
+
+
+def failed_tries(store: Store) -> list[tuple[PartitionText, Run]]:
+    """Returns each with the version that the table had then. A later one may have published its partition."""
+    notes = store.each(store.read_notes, store.list(layout.FAILED_TRIES))
+    return [(note["partition"], Run(**note["run"])) for note in notes if note]

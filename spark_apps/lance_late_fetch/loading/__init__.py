@@ -1,0 +1,1 @@
+"""Turns files into a table that lives for one job, so that a query reads them like any other source."""

@@ -1,0 +1,101 @@
+"""Finds the one type that holds all values of a JSON key. It refuses where there is none, and never guesses."""
+
+from typing import Any
+
+import pyarrow as pa
+
+#: None for only nulls, a name in _TYPES, a list with the shape of its items, or an object with those of its keys.
+Shape = Any
+
+TEXT = "text"
+_TYPES = {
+    "true or false": pa.bool_(),
+    "a whole number": pa.int64(),
+    "a long whole number": pa.decimal128(38, 0),
+    "a fraction": pa.float64(),
+    TEXT: pa.string(),
+}
+_BOOLEAN, _INTEGER, _LONG_INTEGER, _FRACTION, _ = _TYPES
+#: Each holds those before it. A whole number that a fraction would round is refused when it is converted.
+_NUMBERS = (_INTEGER, _LONG_INTEGER, _FRACTION)
+_SCALARS = {type(None): None, bool: _BOOLEAN, float: _FRACTION, str: TEXT}
+_MOST_KEYS = 2000
+
+
+class Misfit(Exception):
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        #: The keys that lead to the value.
+        self.path: list[str] = []
+
+
+def shape_of(value: Any) -> Shape:
+    kind = type(value)
+    if kind in _SCALARS:
+        return _SCALARS[kind]
+    if kind is int:
+        return _INTEGER if -(2**63) <= value < 2**63 else _LONG_INTEGER
+    if kind is dict:
+        shape = {}
+        for key, member in value.items():
+            try:
+                shape[key] = shape_of(member)
+            except Misfit as misfit:
+                misfit.path.insert(0, key)
+                raise
+        return shape
+    item = None
+    kinds = set(map(type, value))
+    for each in map(_SCALARS.get, kinds) if kinds <= _SCALARS.keys() else map(shape_of, value):
+        item = merged(item, each)
+    return [item]
+
+
+def merged(known: Shape, new: Shape) -> Shape:
+    if known == new or new is None:
+        return known
+    if known is None:
+        return new
+    if known in _NUMBERS and new in _NUMBERS:
+        return max(known, new, key=_NUMBERS.index)
+    if isinstance(known, list) and isinstance(new, list):
+        return [merged(known[0], new[0])]
+    if not (isinstance(known, dict) and isinstance(new, dict)):
+        raise Misfit(f"has {_in_words(new)}, and elsewhere {_in_words(known)}")
+    shape = dict(known)
+    for key, member in new.items():
+        try:
+            shape[key] = merged(known.get(key), member)
+        except Misfit as misfit:
+            misfit.path.insert(0, key)
+            raise
+    if len(shape) > _MOST_KEYS:
+        raise Misfit(f"has over {_MOST_KEYS:,} different keys")
+    return shape
+
+
+def arrow_type(shape: Shape) -> pa.DataType:
+    if shape == {}:  # Lance stores no struct without fields
+        return pa.string()
+    if isinstance(shape, dict):
+        return pa.struct((key, arrow_type(member)) for key, member in shape.items())
+    if isinstance(shape, list):
+        return pa.list_(arrow_type(shape[0]))
+    return pa.null() if shape is None else _TYPES[shape]
+
+
+def has_empty_objects(shape: Shape) -> bool:
+    members = shape.values() if isinstance(shape, dict) else shape if isinstance(shape, list) else ()
+    return shape == {} or any(map(has_empty_objects, members))
+
+
+def with_empty_objects_as_text(value: Any, shape: Shape) -> Any:
+    if isinstance(value, list):
+        return [with_empty_objects_as_text(item, shape[0]) for item in value]
+    if isinstance(value, dict):
+        return {k: with_empty_objects_as_text(v, shape[k]) for k, v in value.items()} if shape else "{}"
+    return value
+
+
+def _in_words(shape: Shape) -> str:
+    return "an object" if isinstance(shape, dict) else "a list" if isinstance(shape, list) else str(shape)

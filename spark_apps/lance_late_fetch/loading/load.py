@@ -1,0 +1,111 @@
+"""Writes a source's files to a scratch table. For binary files, that holds only where they are."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import lance
+import pyarrow as pa
+from lance.fragment import FragmentMetadata, write_fragments
+
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.loading.folder_values import folder_columns, values_in
+from lance_late_fetch.loading.json_lines import JsonLines
+from lance_late_fetch.loading.parquet_files import ParquetFiles
+from lance_late_fetch.reading.file_contents import CONTENT, FileContents, pointer
+from lance_late_fetch.reading.listings import Listing, require_unchanged, split_pattern
+from lance_late_fetch.reading.source import Table
+from lance_late_fetch.spec.files import Files
+from lance_late_fetch.table.pins import pin_of
+from lance_late_fetch.table.plain_files import PlainFiles
+from lance_late_fetch.table.store import Store
+from lance_late_fetch.writing.fragments import passing_errors_on
+
+log = logging.getLogger(__name__)
+
+#: Calls a function once for each share of some files, which may be on other machines.
+Spread = Callable[[Callable[[Sequence[str]], Any], Sequence[str]], list[Any]]
+
+_LARGEST_BINARY_FILE = 2**31 - 1024
+_BINARY = pa.schema([("path", pa.string()), (CONTENT, pa.binary())])
+_POINTERS_PER_BATCH = 10_000
+
+
+def load(source: Files, files: PlainFiles, listing: Listing, scratch: Store, spread: Spread) -> Table:
+    require_unchanged(source, files, listing)
+    if source.format == "binary":
+        return _of_pointers(files, listing, scratch)
+    reader = JsonLines(files, source.text_columns) if source.format == "json" else ParquetFiles(files)
+    uris, folder = list(listing), split_pattern(source.uri)[0]
+    own, shape = reader.schema(spread(lambda share: (share, reader.survey(share)), uris))
+    if not len(own):
+        raise JobError(f"The {len(uris)} files of {source.uri} have no row, so nothing tells their columns.")
+    schema = _storable(pa.schema([*own, *folder_columns(uris, folder, own.names)]), source)
+    writer = _Writer(partial(reader.batches, schema=own, shape=shape), len(own), folder, schema, scratch)
+    fragments = [fragment for share in spread(writer.write, uris) for fragment in share]
+    require_unchanged(source, files, listing)
+    return _committed(fragments, schema, scratch)
+
+
+@dataclass(frozen=True)
+class _Writer:
+    read: Callable[[str], Iterable[pa.RecordBatch]]
+    #: How many of the columns are in the files. The others are in the folders' names.
+    own_columns: int
+    folder: str
+    schema: pa.Schema
+    scratch: Store
+
+    def write(self, uris: Sequence[str]) -> list[FragmentMetadata]:
+        return _written((batch for uri in uris for batch in self._batches(uri)), self.schema, self.scratch)
+
+    def _batches(self, uri: str) -> Iterator[pa.RecordBatch]:
+        texts = {_column_name(name): text for name, text in values_in(uri, self.folder).items()}
+        values = [
+            pa.scalar(texts.get(field.name), pa.string()).cast(field.type)
+            for field in [*self.schema][self.own_columns :]
+        ]
+        for batch in self.read(uri):
+            repeated = [pa.repeat(value, len(batch)) for value in values]
+            yield pa.record_batch([*batch.columns, *repeated], schema=self.schema)
+
+
+def _of_pointers(files: PlainFiles, listing: Listing, scratch: Store) -> Table:
+    sizes = {uri: size for uri, (size, _) in listing.items()}
+    if sizes[largest := max(sizes, key=sizes.__getitem__)] > _LARGEST_BINARY_FILE:
+        raise JobError(
+            f"{largest} has 2 GiB or more, which is too large for one value. Leave it out by a pattern."
+        )
+    rows = pa.table([[*sizes], [pointer(uri, size) for uri, size in sizes.items()]], schema=_BINARY)
+    table = _committed(_written(rows.to_batches(_POINTERS_PER_BATCH), _BINARY, scratch), _BINARY, scratch)
+    return replace(table, contents=FileContents(files, sum(sizes.values()) / len(sizes)))
+
+
+def _column_name(name: str) -> str:
+    return name.replace(".", "_").replace("`", "_") or "_"
+
+
+def _storable(schema: pa.Schema, source: Files) -> pa.Schema:
+    """Renames the columns whose names Lance cannot store, and refuses two that a query could not tell apart."""
+    named: dict[str, str] = {}
+    for name in schema.names:
+        if (other := named.setdefault(_column_name(name).lower(), name)) != name:
+            raise JobError(
+                f"{source.uri} has the columns {other!r} and {name!r}, which Spark and Lance cannot tell apart. "
+                "Give them one name in the files."
+            )
+        if _column_name(name) != name:
+            log.info("Column %r of %s is named %s.", name, source.uri, _column_name(name))
+    return pa.schema(field.with_name(_column_name(field.name)) for field in schema)
+
+
+def _written(batches: Iterable[pa.RecordBatch], schema: pa.Schema, scratch: Store) -> list[FragmentMetadata]:
+    with passing_errors_on(schema, batches, scratch) as reader:
+        return list(write_fragments(reader, scratch.uri, mode="overwrite", **scratch.reaching))
+
+
+def _committed(fragments: list[FragmentMetadata], schema: pa.Schema, scratch: Store) -> Table:
+    dataset = scratch.commit(lance.Transaction(0, lance.LanceOperation.Overwrite(schema, fragments)))
+    return Table(pin_of(dataset, scratch), scratch)

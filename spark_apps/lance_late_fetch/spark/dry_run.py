@@ -1,0 +1,81 @@
+"""Tries a query without publishing it: what it would do, and its first rows."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pyspark.sql import SparkSession
+
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.reading.statistics import Statistics
+from lance_late_fetch.spark.failures import diagnosed
+from lance_late_fetch.spark.file_sources import list_sources, loaded
+from lance_late_fetch.spark.inputs import Inputs
+from lance_late_fetch.spark.plan import explained, plan_frame
+from lance_late_fetch.spark.run import opened
+from lance_late_fetch.spark.workers import PreviewTask, answers
+from lance_late_fetch.spec.explanation import Explanation, Preview
+from lance_late_fetch.spec.job import Target
+from lance_late_fetch.spec.modes import require_fixed_since
+from lance_late_fetch.spec.query import Query
+from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.spec.table import TableRef
+from lance_late_fetch.table.store import Store
+from lance_late_fetch.writing.transform import Transform, transform_inputs
+
+
+def explain(
+    spark: SparkSession, query: Query, credentials: Credentials, target: Target | None = None
+) -> Explanation:
+    """Plans a query. Without a `target`, the explanation is that for a new table."""
+    head = Store(target.table, credentials.target).open() if target else None
+    with _inputs(spark, query, credentials, target) as inputs:
+        plan = plan_frame(inputs.frame, inputs.stand_ins, query.require_late, query.trust_indexes)
+        read = transform_inputs(query, plan.schema).names if query.transform else []
+        passing = set(plan.schema.names).difference(read)
+        if head is not None:
+            return explained(plan, head.schema, head.data_storage_version, passing)
+        new_table = getattr(target and target.mode, "new_table", None)
+        return explained(plan, None, new_table and new_table.file_version, passing)
+
+
+def preview(
+    spark: SparkSession, query: Query, credentials: Credentials, target: Target | None, limit: int
+) -> Preview:
+    """Returns a query's first rows, after any transform. Only their heavy values are fetched."""
+    if query.files and not str(spark.sparkContext.master).startswith("local"):
+        raise JobError(
+            "A preview loads --files on this machine, so it needs a local Spark. Leave out --master."
+        )
+    with _inputs(spark, query, credentials, target) as inputs:
+        plan = plan_frame(
+            inputs.frame.limit(limit), inputs.stand_ins, query.require_late, query.trust_indexes
+        )
+        transform = (
+            Transform(query.transform, tuple(transform_inputs(query, plan.schema)), "preview")
+            if query.transform
+            else None
+        )
+        task = PreviewTask(plan.outputs, transform)
+        parts: list[Preview] = answers(plan.light.coalesce(1), task, credentials.secrets)
+        return parts[0] if parts else task.preview([])
+
+
+@contextlib.contextmanager
+def _inputs(
+    spark: SparkSession, query: Query, credentials: Credentials, target: Target | None
+) -> Iterator[Inputs]:
+    """Opens a query's sources. Any table that stands in for files, or for a missing target, is on this machine."""
+    require_fixed_since(query)
+    with tempfile.TemporaryDirectory() as folder:
+        if target and Store(target.table, credentials.target).open() is None:
+            target = replace(target, table=TableRef(folder))
+        with (
+            diagnosed(),
+            loaded(
+                None, query, credentials, list_sources(spark, query, credentials), Store.at(folder)
+            ) as files,
+            opened(spark, query, target, credentials, files, Statistics()) as inputs,
+        ):
+            yield inputs

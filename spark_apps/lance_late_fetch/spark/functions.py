@@ -1,0 +1,97 @@
+"""Lets SQL call the user's Python functions."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import date, datetime
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
+
+from pyspark.sql import SparkSession, functions
+
+from lance_late_fetch import user_code
+from lance_late_fetch.errors import JobError
+
+_SQL_TYPES = {
+    str: "string",
+    int: "bigint",
+    float: "double",
+    bool: "boolean",
+    bytes: "binary",
+    date: "date",
+    datetime: "timestamp",
+}
+
+
+def register_functions(spark: SparkSession, named: Mapping[str, str]) -> None:
+    for name, reference in named.items():
+        function = user_code.load(reference)
+        if not hasattr(function, "returnType"):  # or else it is one of Spark's own UDFs
+            returns = _return_type(function, reference)
+            # With Arrow, Spark would need pandas on the workers.
+            function = functions.udf(
+                _Checked(reference, returns), _sql_type(returns, reference), useArrow=False
+            )
+        spark.udf.register(name, function)
+
+
+@dataclass
+class _Checked:
+    """Calls a function. Spark itself would turn a result of another type into null."""
+
+    reference: str
+    returns: Any
+    _function: Callable[..., Any] | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        self._function = self._function or user_code.load(self.reference)
+        try:
+            result = self._function(*arguments)
+        except Exception as error:  # noqa: BLE001  The user's code may raise anything.
+            raise user_code.failure(f"Function {self.reference} failed", error) from None
+        return self._as(self.returns, result)
+
+    def _as(self, kind: Any, value: Any) -> Any:
+        if value is None:
+            return None
+        if get_origin(kind) is list and isinstance(value, list | tuple):
+            return [self._as(_without_none(get_args(kind)[0]), item) for item in value]
+        if (
+            kind is float
+            and isinstance(value, int | float)
+            and (isinstance(value, float) or float(value) == value)
+        ):
+            return float(value)
+        if kind is str and isinstance(value, str):
+            return str.__str__(value)  # a plain str, also for a subclass
+        if kind is bytes and isinstance(value, bytes | bytearray):
+            return bytes(value)
+        if type(value) is kind and (kind is not int or -(2**63) <= value < 2**63):
+            return value
+        raise JobError(
+            f"Function {self.reference} is annotated to return {kind.__name__}, "
+            f"but returned a {type(value).__name__} that is no such value in SQL."
+        )
+
+
+def _return_type(function: Any, reference: str) -> Any:
+    try:
+        return _without_none(inspect.signature(function, eval_str=True).return_annotation)
+    except (TypeError, ValueError, NameError) as error:
+        raise JobError(f"Cannot read the return type of {reference}: {error}.") from None
+
+
+def _without_none(kind: Any) -> Any:
+    kinds = [each for each in get_args(kind) if each is not NoneType]
+    return kinds[0] if get_origin(kind) in (Union, UnionType) and len(kinds) == 1 else kind
+
+
+def _sql_type(kind: Any, reference: str) -> str:
+    if get_origin(kind) is list and get_args(kind):
+        return f"array<{_sql_type(_without_none(get_args(kind)[0]), reference)}>"
+    if kind not in _SQL_TYPES:
+        raise JobError(
+            f"SQL needs the return type of {reference}. Annotate it with {', '.join(k.__name__ for k in _SQL_TYPES)} "
+            "or a list of one, as in `-> str`, or decorate it with pyspark's udf."
+        )
+    return _SQL_TYPES[kind]

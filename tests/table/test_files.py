@@ -1,0 +1,194 @@
+"""Files as a source, without Spark: which are listed, and the table that stands for them."""
+
+import gzip
+import json
+import os
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from lance_late_fetch.errors import JobError
+from lance_late_fetch.loading.load import load
+from lance_late_fetch.reading.addresses import addresses_of
+from lance_late_fetch.reading.listings import list_files
+from lance_late_fetch.spec.files import Files
+from lance_late_fetch.table.plain_files import PlainFiles
+from lance_late_fetch.table.store import Store
+from tests.support import s3
+
+ROWS = [{"id": 1, "text": "é\u2028x", "ds": "2026-01-03"}, {"id": 2, "text": None, "ds": "2026-01-04"}]
+CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+@pytest.fixture
+def loaded(tmp_path):
+    """Loads files, given by name, with one task for each."""
+
+    def table(contents, format="json", uri="", **options):
+        for name, content in contents.items():
+            (path := tmp_path / "drop" / name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, pa.Table):
+                pq.write_table(content, path, use_deprecated_int96_timestamps=True)
+            else:
+                path.write_bytes(content.encode() if isinstance(content, str) else content)
+        source = Files(f"{tmp_path}/drop/{uri}", format, **options).rendered()
+        files, scratch = PlainFiles(Store(source.table)), Store.at(str(tmp_path / "scratch"))
+        in_tasks = lambda function, uris: [function([uri]) for uri in uris]  # noqa: E731
+        return load(source, files, list_files(source, files), scratch, in_tasks).open().to_table()
+
+    return table
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.rstrip(),
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        "\n \n" + CLEAN.replace("\n", "\n\n\t\n"),
+        "\ufeff" + CLEAN.replace("\n", "\n\ufeff", 1),
+        CLEAN.encode("utf-16"),
+        gzip.compress(("\ufeff" + CLEAN).encode(), mtime=0),
+        b"".join(gzip.compress(line.encode() + b"\n", mtime=0) for line in CLEAN.split("\n")),
+    ],
+    ids=range(9),
+)
+def test_json_lines_as_people_save_them(loaded, saved):
+    assert loaded({"a.jsonl": saved, "empty.jsonl": "", "_SUCCESS": "x", ".a.crc": "x"}).to_pylist() == ROWS
+
+
+def test_json_keeps_every_key_and_digit(loaded):
+    late = {"hash": 2**64 - 1, "n": 0.5, "o": {"b": [[1], []], "e": {}}, "log.level": "x"}
+    table = loaded({"a": '{"n": 1, "o": {"a": true}}\n' * 3000, "b": '{"hash": 1}\n' + json.dumps(late)})
+    assert table.to_pylist()[-3:] == [
+        {"n": 1.0, "o": {"a": True, "b": None, "e": None}, "hash": None, "log_level": None},
+        {"n": None, "o": None, "hash": Decimal(1), "log_level": None},
+        {"n": 0.5, "o": {"a": None, "b": [[1], []], "e": "{}"}, "hash": Decimal(2**64 - 1), "log_level": "x"},
+    ]
+
+
+def test_text_columns_hold_any_value_as_it_is_written(loaded):
+    values = ['"007"', "1.10", "null", '{"a":[1e40,"é",true]}', '""']
+    table = loaded({"a": "".join(f'{{"v": {value}}}\n' for value in values)}, text_columns=["v", "absent"])
+    assert table.to_pydict() == {"v": ["007", "1.10", None, values[3], ""], "absent": [None] * 5}
+
+
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        (b'{"n": 1', "not one JSON object"),
+        (b'{"n": 1}{"n": 2}', "not one JSON object"),
+        (b'[{"n": 1}]', "no object"),
+        (b'{"n": 1, "n": 2}', "the key 'n' twice"),
+        (b'{"n": "1"}', r"n has text, and elsewhere a fraction.*text_columns=\[\'n\'\]"),
+        (b'{"n": true}', "n has true or false"),
+        (b'{"o": {"l": [1, "a"]}}', "o.l has text"),
+        (b'{"n": 9007199254740993}', "double cannot hold its n"),
+        (b'{"n": 1e999}', "too large"),
+        (b'{"big": 1' + b"0" * 40 + b"}", "cannot hold its big"),
+        (b'{"s": "\xe9"}', "not UTF-8"),
+        (b'{"s": "\\ud800"}', "cannot hold its s"),
+    ],
+)
+def test_broken_line_is_named(loaded, line, why):
+    with pytest.raises(JobError, match=f"line 3 of .*/drop/b.gz: .*{why}"):
+        loaded({"a": '{"n": 0.5}', "b.gz": gzip.compress(b"{}\n\n" + line + b"\n{}\n")})
+
+
+@pytest.mark.parametrize(
+    ("contents", "why"),
+    [
+        ({"a.gz": gzip.compress(CLEAN.encode())[:-9]}, "a.gz: the file is damaged or cut short"),
+        ({"a": '{"id": 1}\n{"ID": 2}'}, "'id' and 'ID'"),
+        ({"a": "\n"}, "have no row"),
+    ],
+)
+def test_json_that_cannot_be_loaded(loaded, contents, why):
+    with pytest.raises(JobError, match=why):
+        loaded(contents)
+
+
+def test_parquet_has_the_columns_of_all_files_and_of_their_folders(loaded):
+    old = datetime(1500, 1, 1, tzinfo=UTC)
+    table = loaded(
+        {
+            "ds=2026-01-03/shard=007/a": pa.table({"n": pa.array([1], pa.int8()), "at": [old]}),
+            "ds=__HIVE_DEFAULT_PARTITION__/shard=8/a": pa.table({"n": [2**40], "more": ["x"]}),
+        },
+        "Parquet",
+    )
+    assert table.to_pydict() == {
+        "n": [1, 2**40],
+        "at": [old, None],
+        "more": [None, "x"],
+        "ds": [date(2026, 1, 3), None],
+        "shard": ["007", "8"],
+    }
+
+
+@pytest.mark.parametrize("other", ["no Parquet", pa.table({"n": ["text"]}), pa.table({"n": [2**53 + 1]})])
+def test_parquet_that_does_not_fit_is_named(loaded, other):
+    with pytest.raises(JobError, match="Cannot read .*/drop/b as Parquet"):
+        loaded({"a": pa.table({"n": [0.5]}), "b": other}, "parquet")
+
+
+NAMES = ["100%.jpg", "_DSC1.jpg", "a b.png", "a%20b.jpg", "empty.jpg", "sub/x=1/[y].jpg", "x#1", "é?.jpg"]
+
+
+@pytest.fixture
+def odd_files(store):
+    """A folder whose files each hold their own name, beside things that are no data."""
+    contents = {
+        name: b"" if name == "empty.jpg" else name.encode() for name in [*NAMES, ".DS_Store", "_SUCCESS"]
+    }
+    if store.is_local:
+        for name, content in contents.items():
+            (path := Path(store.uri, name)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+    else:
+        client, (bucket, folder) = s3.client(store.options["aws_endpoint"]), store.folder
+        for name, content in (contents | {"": b"", "sub/": b""}).items():
+            client.put_object(Bucket=bucket, Key=f"{folder[1:]}/{name}", Body=content)
+    return store
+
+
+@pytest.mark.parametrize("store", ["local", "s3"], indirect=True)
+def test_binary_files_are_fetched_by_path_whatever_their_names(odd_files, tmp_path):
+    def listed(pattern):
+        source = Files(odd_files.uri + pattern, "binary").rendered()
+        return source, list_files(source, files)
+
+    files = PlainFiles(odd_files)
+    source, listing = listed("/")
+    table = load(source, files, listing, Store.at(str(tmp_path / "scratch")), None)
+    rows = table.open().to_table(["path"], with_row_address=True).combine_chunks()
+    assert rows["path"].to_pylist() == [f"{odd_files.uri}/{name}" for name in NAMES]
+    contents = table.reader("content").take(addresses_of(rows["_rowaddr"].chunk(0)))
+    assert contents.to_pylist() == [b"" if name == "empty.jpg" else name.encode() for name in NAMES]
+    counts = {
+        each: len(listed(each)[1]) for each in ("/*.jpg", "/**/*.jpg", "/s*", "/a b.png", "/a b", "/none")
+    }
+    assert [*counts.values()] == [5, 6, 1, 1, 0, 0]
+
+
+def test_file_that_has_changed_since_the_listing_is_refused_and_a_new_one_left(tmp_path):
+    (tmp_path / "drop").mkdir()
+    (file := tmp_path / "drop" / "a").write_text('{"n": 1}')
+    source = Files(str(file.parent), "json")
+    listing = list_files(source, files := PlainFiles(Store(source.table)))
+    (file.parent / "later").write_text('{"n": 2}')
+
+    def rows(name):
+        table = load(source, files, listing, Store.at(str(tmp_path / name)), lambda work, uris: [work(uris)])
+        return table.open().to_table().to_pylist()
+
+    assert rows("first") == [{"n": 1}]
+    file.write_text('{"n": 3}')
+    os.utime(file, (0, 0))
+    with pytest.raises(JobError, match="have changed or gone"):
+        rows("retry")

@@ -1,0 +1,183 @@
+"""A job that is staged for another submitter. Here, this process plays the driver."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import lance
+import pytest
+from airflow.sdk import DAG
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+from airflow.sdk.log import mask_secret
+
+from airflow_lance import operators
+from airflow_lance.assets import lance_asset
+from airflow_lance.operators import LanceReceiptOperator
+from lance_late_fetch.commit.receipt_log import ReceiptLog
+from lance_late_fetch.errors import TransientError
+from lance_late_fetch.spec.backfill import job_from_json
+from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.table import layout
+from lance_late_fetch.table.store import Store
+from tests.support import runs, s3
+from tests.support.days import COPY, Days, day
+from tests.support.engine import crawl
+from tests.support.tasks import connect, context, lake_connection, late_fetch, pin, report_of
+from tests.support.without_spark import LocalLauncher
+
+
+def request_in(bundle):
+    with zipfile.ZipFile(bundle["py_files"][0]) as archive:
+        return json.loads(archive.read("lance_late_fetch/request.json"))
+
+
+def submit(bundle, **staging):
+    for job in map(job_from_json, request_in(bundle)["jobs"]):
+        LocalLauncher(**staging).launch(job, Credentials())
+
+
+def last_task(bundle, given=None):
+    return LanceReceiptOperator(task_id="last", bundle=json.loads(json.dumps(bundle))).execute(
+        given or context()
+    )
+
+
+@pytest.fixture
+def staged(tmp_path):
+    source = pin(crawl(tmp_path / "t", "a").uri)
+
+    def stage(given=None, source=source, **options):
+        task = late_fetch(source, tmp_path / "out", **{"staging_uri": str(tmp_path / "staging")} | options)
+        return task.execute(given or context())
+
+    return stage
+
+
+def test_published_once_and_again_after_a_clear(staged, tmp_path):
+    bundle = staged(first := context())
+    assert first["ti"].xcoms == {key: bundle[key] for key in ("application", "py_files", "arguments")}
+    with pytest.raises(TransientError, match="lacks a receipt of this run"):
+        last_task(bundle, failed := context())
+    assert "The table is unchanged" in report_of(failed).aftermath
+    submit(bundle)
+    submit(bundle)
+    receipt = last_task(bundle)
+    assert (receipt["rows"], receipt["target_version"], [*(tmp_path / "staging").iterdir()]) == (20, 1, [])
+    assert last_task(bundle, context(2)) == receipt
+
+    abandoned, cleared = staged(context(2, 3)), staged(context(3, 4))
+    assert not Path(abandoned["uri"]).exists()
+    submit(cleared)
+    assert last_task(cleared).items() >= {"target_version": 2, "rows_removed": 20, "total_rows": 20}.items()
+
+
+def test_last_task_fails_with_the_drivers_error(staged, tmp_path):
+    bundle = staged()
+    path = layout.failure(job_from_json(bundle["job"]).attempt.run_key)
+    Store.at(str(tmp_path / "out")).write_json(path, {"message": "No such column", "retryable": False})
+    with pytest.raises(AirflowFailException, match="No such column"):
+        last_task(bundle)
+    submit(bundle)
+    assert last_task(bundle)["rows"] == 20
+    with pytest.raises(AirflowFailException, match="There is no bundle"):
+        last_task(None)
+
+
+def test_nothing_to_do_skips_the_last_task(staged, tmp_path):
+    options = {"source": pin(tmp_path / "t", since="target"), "incremental": True, "replace_partition": None}
+    submit(staged(**options))
+    (later := context())["ti"].run_id = "later"
+    with pytest.raises(AirflowSkipException):
+        staged(later, **options)
+    with pytest.raises(AirflowSkipException, match="has no rows that"):
+        last_task(later["ti"].xcoms["return_value"])
+
+
+def test_backfill_says_what_both_steps_have_skipped(tmp_path):
+    (days := Days(tmp_path)).append(0, 1, 2)
+
+    def stage(run_id):
+        (given := context())["ti"].run_id = run_id
+        return operators.LanceBackfillOperator(
+            task_id="t",
+            sources={"t": pin(days.source)},
+            sql="q",
+            partitions={"ds": operators.days(day(0), day(2))},
+            skip_unchanged=True,
+            target_uri=days.target,
+            staging_uri=str(tmp_path / "staging"),
+        ).execute(given)
+
+    submit(stage("first"), query=COPY)
+    with pytest.raises(AirflowSkipException, match="No partition"):
+        stage("idle")
+    days.append(1)
+    bundle = stage("late")
+    with pytest.raises(TransientError, match="lacks a receipt"):
+        last_task(bundle)
+    submit(bundle, query=COPY)
+    for result in (last_task(bundle), last_task(bundle, context(2))):
+        assert (result["published"], len(result["skipped"]), result["rows_added"]) == ([{"ds": day(1)}], 2, 4)
+
+
+@pytest.mark.parametrize("verb", ["upsert", "delete", "revert", "add_columns"])
+def test_every_spark_operator_stages(tmp_path, verb):
+    table = Store.at(crawl(tmp_path / "t").uri)
+    task = {
+        "upsert": lambda **more: operators.LanceUpsertOperator(
+            sources={"t": pin(table.uri)}, sql="q", key="id", target_uri=table.uri, **more
+        ),
+        "delete": lambda **more: operators.LanceDeleteOperator(uri=table.uri, where="url = 'u10'", **more),
+        "revert": lambda **more: operators.LanceRevertOperator(
+            uri=table.uri, partition=runs.DAY_A, to_version=1, **more
+        ),
+        "add_columns": lambda **more: operators.LanceAddColumnsOperator(
+            source=pin(table.uri), transform="tests.steps:size", **more
+        ),
+    }[verb]
+    with DAG("d"):
+        stage = task(task_id="stage", staging_uri=str(tmp_path / "staging"))
+        last = LanceReceiptOperator(task_id="last", bundle=stage.output)
+    assert (stage.outlets, last.outlets) == ([], [lance_asset(table.uri)])
+    submit(bundle := stage.execute(context()))
+    assert "u10" not in str(bundle)
+    counts = {"upsert": (20, 20, 20), "delete": (0, 1, 19), "revert": (10, 10, 20), "add_columns": (0, 0, 20)}
+    receipt = last_task(bundle)
+    assert (receipt["rows_added"], receipt["rows_removed"], receipt["total_rows"]) == counts[verb]
+    assert [each.operation for each in ReceiptLog(table).published()] == [verb]
+    assert lance.dataset(table.uri).count_rows() == receipt["total_rows"]
+
+
+def test_bundle_holds_no_secret(staged, s3_endpoint, monkeypatch, tmp_path):
+    lake, conn_id = s3.new_bucket(s3_endpoint), connect(monkeypatch, **lake_connection(s3_endpoint))
+    (steps := tmp_path / "steps.py").write_text("")
+    bundle = late_fetch(
+        pin(tmp_path / "t"),
+        f"{lake}/out",
+        target_conn_id=conn_id,
+        staging_uri=f"{lake.replace('s3:', 's3a:')}/staging/",
+        py_files=f"{steps}, s3a://elsewhere/more.zip",
+        conf={
+            "spark.sql.ansi.enabled": False,
+            "spark.hadoop.fs.s3a.secret.key": "dummy",
+            "spark.sql.x.token": "dummy",
+        },
+    ).execute(context())
+    assert [file.rpartition("/")[2] for file in bundle["py_files"][1:]] == ["steps.py", "more.zip"]
+    assert bundle["application"].startswith("s3a://")
+    store = Store.at(bundle["uri"].replace("s3a:", "s3:"), s3.storage_options(s3_endpoint))
+    for name in store.list():
+        store.files.download_file(name, tmp_path / name)
+    request = request_in({"py_files": [*tmp_path.glob("*.zip")]})
+    assert request["staged"]["conf"] == {"spark.sql.ansi.enabled": "False"}
+    assert request["staged"]["options"]["target"]["aws_endpoint"] == s3_endpoint
+    assert "dummy" not in str(request) + str(bundle) + (tmp_path / "job.json").read_text()
+
+    mask_secret("a masked value")
+    with pytest.raises(AirflowFailException, match="a bundle holds none"):
+        staged(parameters={"p": "a masked value"})
+
+
+def test_last_task_needs_a_staging_task():
+    with DAG("d"), pytest.raises(ValueError, match="Give it a staging_uri"):
+        LanceReceiptOperator(task_id="last", bundle=late_fetch("{{ x }}", "/out").output)
