@@ -55,6 +55,10 @@ def literal(value: object) -> object:
 def source(value: object, name: str) -> Input:
     if isinstance(value, Files):
         return value.rendered()
+    if isinstance(value, Mapping) and value.keys() >= {"uri", "format"}:  # XCom carries no Files
+        return Files(
+            value["uri"], value["format"], value.get("lance_conn_id"), value.get("text_columns", ())
+        ).rendered()
     return (
         parquet(str(value))
         if isinstance(value, str | PathLike) and is_parquet(str(value))

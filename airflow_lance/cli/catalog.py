@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from airflow_lance.cli.option_kinds import pairs
-from lance_late_fetch.spec.secrets import CATALOG
+from lance_late_fetch.spec.secrets import CATALOG, without_keys
 from lance_late_fetch.spec.table import TableRef, clean_uri
 
 if TYPE_CHECKING:
@@ -36,7 +36,19 @@ def table_at(uri: str, *, declare: bool = False) -> TableRef:
 
 
 def options_of(table: TableRef) -> dict[str, str]:
-    return _given() if table.entry else {}
+    """They include this machine's token, which Spark's executors may lack."""
+    from lance_late_fetch.table.catalog import with_the_machines
+
+    return with_the_machines(_given()) if table.entry else {}
+
+
+def catalog_arguments() -> list[str]:
+    """Returns this command's options for another one, without any secret."""
+    given = without_keys(_given())
+    properties = [
+        f"--catalog-option={key.partition('.')[2]}={value}" for key, value in given.items() if key != CATALOG
+    ]
+    return [f"--catalog={given[CATALOG]}", *properties] if CATALOG in given else []
 
 
 def store_of(table: TableRef) -> "Store":

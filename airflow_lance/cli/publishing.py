@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from airflow_lance.cli.catalog import options_of, store_at
+from airflow_lance.cli.catalog import catalog_arguments, options_of, store_at
 from airflow_lance.launchers.bundle import carried_settings, write_bundle
 from airflow_lance.launchers.local import LocalLauncher
 from airflow_lance.report.advice import advice, warnings
@@ -64,7 +64,10 @@ class Publisher:
             bundle.application,
             *bundle.arguments,
         ]
-        lines = [shlex.join(submit), shlex.join(["airflow-lance", "receipt", bundle.uri])]
+        lines = [
+            shlex.join(submit),
+            shlex.join(["airflow-lance", "receipt", bundle.uri, *catalog_arguments()]),
+        ]
         if prepared is None:
             progress(f"{job.why_nothing_ran} The bundle does nothing, and need not be submitted.")
         skipped = {} if prepared else {"skipped": job.why_nothing_ran}

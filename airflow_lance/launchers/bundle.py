@@ -15,8 +15,9 @@ from lance_late_fetch.archive import write_archive
 from lance_late_fetch.driver_protocol import REQUEST_FILE
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.spec.backfill import job_from_json
+from lance_late_fetch.spec.hashing import digest
 from lance_late_fetch.spec.job import Job
-from lance_late_fetch.spec.secrets import Credentials, without_keys
+from lance_late_fetch.spec.secrets import CATALOG, Credentials, secrets_in, without_keys
 
 if TYPE_CHECKING:
     from lance_late_fetch.table.store import Store
@@ -25,7 +26,10 @@ log = logging.getLogger(__name__)
 
 _JOB_FILE = "job.json"
 #: The settings that a running driver can still take. Those of a catalog may hold its keys.
-_CARRIED = re.compile(r"spark\.(airflowLance|sql(?!\.catalog\.))\.(?!.*(secret|password|token|key$)).*", re.I)
+_CARRIED = re.compile(
+    r"spark\.(airflowLance|sql(?!\.catalog\.))\.(?!.*(secret|password|token|credential|key$)).*", re.I
+)
+_OF_THE_CATALOG_ITSELF = re.compile(rf"{CATALOG}\.(?!storage\.|header\.Authorization)")
 
 
 @dataclass(frozen=True)
@@ -40,17 +44,11 @@ class Bundle:
 
 def carried_settings(conf: Mapping[str, object]) -> dict[str, str]:
     """Returns the Spark settings that go into a bundle. The others are the submitter's to give."""
-    if left := [key for key in conf if not _CARRIED.fullmatch(key)]:
+    if left := [
+        key for key in conf if not _CARRIED.fullmatch(key) or secrets_in({"endpoint": str(conf[key])})
+    ]:
         log.warning("A bundle cannot carry %s. Give that to its submitter.", ", ".join(left))
     return {key: str(value) for key, value in conf.items() if key not in left}
-
-
-def require_no_secret(job: Job) -> None:
-    if job.query.has_secrets:
-        raise JobError(
-            "The SQL or a parameter has a value that Airflow masks as a secret, and a bundle holds none. "
-            "Read it from a table instead, or leave out staging_uri."
-        )
 
 
 def write_bundle(
@@ -68,26 +66,40 @@ def write_bundle(
     for file in own_files:
         if not file.is_file():
             raise JobError(f"py_files names {file}, which is no file on this machine.")
-    folder = f"{attempt.task_key}/{attempt.run_key}"
-    options = {
-        "sources": {name: without_keys(each) for name, each in credentials.sources.items()},
-        "target": without_keys(credentials.target),
+    # On the command line, one run key may serve several targets.
+    task = digest([attempt.task_key, job.target.table.uri])
+    folder = f"{task}/{attempt.run_key}"
+    request = {
+        "jobs": [job.to_json()] * has_work,
+        "staged": {"options": _public(credentials), "conf": dict(conf)},
     }
-    request = {"jobs": [job.to_json()] * has_work, "staged": {"options": options, "conf": dict(conf)}}
     with tempfile.TemporaryDirectory() as local, staging.access("write a bundle to"):
         archive = write_archive(Path(local), {REQUEST_FILE: json.dumps(request).encode()})
         # A Spark context refuses a second file of one name.
-        archive = archive.rename(archive.with_stem(f"{archive.stem}-{attempt.run_key}"))
+        archive = archive.rename(archive.with_stem(f"{archive.stem}-{digest(folder)}"))
         application = write_application(Path(local))
         for file in (application, archive, *own_files):
             staging.files.upload_file(file, f"{folder}/{file.name}")
     staging.write_json(f"{folder}/{_JOB_FILE}", {"job": record_of(job), "has_work": has_work})
-    for earlier in {path.split("/")[1] for path in staging.list(attempt.task_key)} - {attempt.run_key}:
-        delete_bundle(staging.child(f"{attempt.task_key}/{earlier}"))
+    for earlier in {path.split("/")[1] for path in staging.list(task)} - {attempt.run_key}:
+        delete_bundle(staging.child(f"{task}/{earlier}"))
     scheme = spelled.strip().partition("://")[0].lower()
     uri = f"{staging.uri if staging.is_local else scheme + '://' + staging.uri.partition('://')[2]}/{folder}"
     shipped = [f"{uri}/{file.name}" for file in (archive, *own_files)] + [f for f in py_files if "://" in f]
     return Bundle(uri, f"{uri}/{application.name}", shipped, shipped)
+
+
+def _public(credentials: Credentials) -> dict[str, Any]:
+    tables = [*credentials.sources.values(), credentials.target]
+    left = {name for options in tables for name in options.keys() - without_keys(options).keys()}
+    if unusual := sorted(name for name in left if _OF_THE_CATALOG_ITSELF.match(name)):
+        log.warning(
+            "A bundle leaves out %s, which may be secret. If the cluster needs that, set "
+            "AIRFLOW_LANCE_CATALOG_OPTIONS there.",
+            ", ".join(unusual),
+        )
+    sources = {name: without_keys(options) for name, options in credentials.sources.items()}
+    return {"sources": sources, "target": without_keys(credentials.target)}
 
 
 def record_of(job: Job) -> dict[str, Any]:

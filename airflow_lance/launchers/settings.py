@@ -21,13 +21,13 @@ _PROPERTY = re.compile(r"^\s*([^#!\s=:][^\s=:]*)[ \t]*[=:]?[ \t]*(.*?)\s*$", re.
 
 
 def effective_settings(conf: Mapping[str, object], properties_file: str | None = None) -> dict[str, str]:
-    """Returns the site's spark-defaults.conf, the properties file and `conf`. The later of two wins."""
+    """Returns `conf` over the properties file, or without one over the site's spark-defaults.conf."""
     binary = shutil.which("spark-submit")
     home = os.environ.get("SPARK_HOME") or (binary and str(Path(binary).resolve().parent.parent))
     site = os.environ.get("SPARK_CONF_DIR") or (home and f"{home}/conf")
-    files = filter(None, [site and f"{site}/spark-defaults.conf", properties_file])
+    file = properties_file or (site and f"{site}/spark-defaults.conf")
     return {
-        **{key: value for file in files for key, value in _properties(file)},
+        **dict(_properties(file) if file else ()),
         **{key: str(value) for key, value in conf.items()},
     }
 

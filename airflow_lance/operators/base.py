@@ -1,13 +1,20 @@
 """What the operators share."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from airflow.sdk import BaseOperator
+from airflow.sdk import BaseOperator, XComArg
 
 from airflow_lance.assets import known_assets
 from airflow_lance.lineage import Lineage
 from airflow_lance.templated import failing_at_once
+from lance_late_fetch.spec.checks import Checks
+from lance_late_fetch.spec.files import Files
+from lance_late_fetch.spec.partition_lists import Days
+
+_NESTED = (Checks, Days, Files)
+_WITH_NESTED_TEMPLATES = ("checks", "partitions", "sources")
 
 
 class LanceOperator(BaseOperator):
@@ -24,9 +31,32 @@ class LanceOperator(BaseOperator):
         if arguments.get("outlets") is None:
             self.add_outlets(known_assets(writes))
 
-    def render_template(self, *args: Any, **kwargs: Any) -> Any:
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, _own_copy(value) if name in _WITH_NESTED_TEMPLATES else value)
+
+    def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
         with failing_at_once():
-            return super().render_template(*args, **kwargs)
+            return super().render_template(_own_copy(content), *args, **kwargs)
+
+    def _set_xcomargs_dependencies(self) -> None:
+        """Airflow renders a task's output inside Files, Checks and days, but would not wait for that task."""
+        super()._set_xcomargs_dependencies()
+        for name in _WITH_NESTED_TEMPLATES:
+            XComArg.apply_upstream_relationship(self, _nested_templates(getattr(self, name, None)))
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
         return self.lineage.to_openlineage()
+
+
+def _own_copy(value: Any) -> Any:
+    """Airflow renders nested templates in place, so runs in one process would see each other's values."""
+    if type(value) is dict:
+        return {key: _own_copy(each) for key, each in value.items()}
+    return copy.copy(value) if isinstance(value, _NESTED) else value
+
+
+def _nested_templates(value: Any) -> list[Any]:
+    nested = value.values() if isinstance(value, dict) else [value]
+    return [
+        getattr(each, name) for each in nested if isinstance(each, _NESTED) for name in each.template_fields
+    ]

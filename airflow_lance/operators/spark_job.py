@@ -1,5 +1,6 @@
 """The base of the operators that publish through Spark."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -12,13 +13,13 @@ from airflow.sdk.log import mask_secret, redact  # type: ignore[attr-defined]
 from airflow_lance.attempts import attempt_for
 from airflow_lance.hooks import LanceHook, options_of
 from airflow_lance.launchers.airflow_hook import LateFetchSubmitHook, checked_deploy_mode
-from airflow_lance.launchers.bundle import carried_settings, record_of, require_no_secret, write_bundle
+from airflow_lance.launchers.bundle import carried_settings, record_of, write_bundle
 from airflow_lance.launchers.settings import effective_settings, settings_hash
 from airflow_lance.launchers.submission import Submission, submission_of
 from airflow_lance.operators.base import LanceOperator
 from airflow_lance.operators.publishing import LancePublishingOperator, Try
 from lance_late_fetch.driver_protocol import error_from_json
-from lance_late_fetch.errors import LateFetchError, brief
+from lance_late_fetch.errors import JobError, LateFetchError, brief
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.query import Query, names
 from lance_late_fetch.spec.secrets import Credentials
@@ -88,14 +89,23 @@ class LanceSparkJobOperator(LancePublishingOperator, SparkSubmitOperator):
     def _stage(self, this: Try, job: Job) -> dict[str, Any]:
         from lance_late_fetch import runner
 
-        require_no_secret(job)
+        conf = carried_settings(self.conf or {})
+        texts = [
+            *conf.values(),
+            job.query.where or "",
+            *(job.target.checks.predicates if job.target.checks else ()),
+        ]
+        if job.query.has_secrets or any(redact(text) != text for text in texts):
+            raise JobError(
+                "The SQL, a parameter, a check or a setting has a value that Airflow masks as a secret, and a "
+                "bundle holds none. Read it from a table instead, or leave out staging_uri."
+            )
         instance, conn_id = this.context["ti"], self.staging_conn_id or job.target.table.conn_id
         staging = LanceHook(conn_id).store(self.staging_uri)
         if (prepared := runner.before_submitting(job, this.credentials)) is None:
             instance.xcom_push("return_value", {"skipped": job.why_nothing_ran})
             raise AirflowSkipException(job.why_nothing_ran)
         py_files = list(filter(None, map(str.strip, (self.py_files or "").split(","))))
-        conf = carried_settings(self.conf or {})
         bundle = asdict(
             write_bundle(staging, str(self.staging_uri), prepared, this.credentials, conf, py_files)
         )
@@ -186,7 +196,9 @@ def _sources_that_moved_on(job: Job, credentials: Credentials) -> list[str]:
 
     notes = []
     for name, pin in job.query.pins.items():
-        if not pin.chosen and pin.uri != job.target.table.uri:
+        if pin.chosen or pin.uri == job.target.table.uri:
+            continue
+        with contextlib.suppress(LateFetchError):  # the run itself says what is wrong, if it needs the source
             latest, has_changed = look(Store(pin.table, credentials.sources[name]), pin)
             if latest and has_changed:
                 notes.append(

@@ -128,6 +128,8 @@ def _without_a_look(may_have_launched: bool) -> str:
 
 
 def _aftermath(job: Job, log: "ReceiptLog") -> str:
+    from lance_late_fetch.table.layout import NEW_COLUMNS
+
     keys = [run.attempt.run_key for run in job.runs]
     published = [receipt.partition for key in keys if (receipt := log.receipt_of(key))]
     if published and isinstance(job, Backfill):
@@ -142,4 +144,6 @@ def _aftermath(job: Job, log: "ReceiptLog") -> str:
         return (
             "The table was unchanged when this try ended, but its commit may still arrive. A retry finds out."
         )
+    if log.store.list(NEW_COLUMNS):
+        return "The table's rows are unchanged: this run has published nothing. It may have left new columns, as null."
     return "The table is unchanged: this run has published nothing."

@@ -35,7 +35,7 @@ from lance_late_fetch.spec.query import Query, names
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.spec.table import TableRef, clean_uri
-from lance_late_fetch.supported import NO_SPARK_CONNECT
+from lance_late_fetch.supported import NO_SPARK_CONNECT, warn_if_untested
 from lance_late_fetch.table.catalog import locate
 from lance_late_fetch.table.pins import pin_version
 from lance_late_fetch.table.store import Store
@@ -60,6 +60,7 @@ def read(
     """
     if ".connect." in type(spark).__module__:
         raise JobError(NO_SPARK_CONNECT)
+    warn_if_untested(spark.version)
     store = Store.at(clean_uri(uri), storage_options)
     pin = pin_version(store, version=None if version is None else parse_version(version), branch=branch)
     store = store.beside(pin.uri)

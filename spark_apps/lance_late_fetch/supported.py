@@ -1,8 +1,12 @@
 """The releases of pylance and Spark that the engine runs on."""
 
+import logging
 import sys
+from functools import cache
 
 from lance_late_fetch.errors import JobError
+
+log = logging.getLogger(__name__)
 
 PYLANCE_MAJOR = 15
 #: What the cluster's Python must have. Only a driver needs pandas, and only because PySpark asks for it.
@@ -16,8 +20,13 @@ NO_SPARK_CONNECT = (
 )
 
 
-def is_tested_spark(version: str) -> bool:
-    return ".".join(version.split(".")[:2]) in SPARK_RELEASES
+@cache
+def warn_if_untested(spark_version: str) -> None:
+    if ".".join(spark_version.split(".")[:2]) not in SPARK_RELEASES:
+        log.warning(
+            "Spark %s is untested. The engine rewrites Spark's plans, and is tested on %s.",
+            *(spark_version, ", ".join(SPARK_RELEASES)),
+        )
 
 
 def require_supported_pylance(who: str) -> None:

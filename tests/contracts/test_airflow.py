@@ -7,6 +7,7 @@ from airflow._shared.secrets_masker import _secrets_masker
 from airflow.models import taskinstance
 from airflow.providers.apache.spark.hooks.spark_submit import SparkSubmitHook
 from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
+from airflow.sdk import BaseOperator
 from airflow.sdk.log import mask_secret, redact
 
 from tests.support.manual import ROOT
@@ -70,3 +71,7 @@ def test_maskers():
     assert "token" in _secrets_masker().sensitive_variables_fields
     mask_secret(["a dummy contract secret"])
     assert (redact("a dummy contract secret"), redact("anything", "api_token")) == ("***", "***")
+
+
+def test_operators_find_their_upstream_tasks_through_one_method():
+    assert "self._set_xcomargs_dependencies()" in inspect.getsource(inspect.getmodule(BaseOperator))

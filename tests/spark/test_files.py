@@ -116,3 +116,12 @@ def test_parquet_files_join_a_table_and_a_backfill_skips_them_until_they_change(
     assert engine.result("SELECT t.id, f.html FROM t JOIN f USING (id)", t=table, **sources).num_rows == 21
     with pytest.raises(JobError, match="There is no file at"):
         engine.result("SELECT * FROM f", f=Files(str(tmp_path / "none"), "json"))
+
+
+def test_retry_that_names_other_files_lists_those(engine, tmp_path):
+    for name in ("a.jsonl", "b.json"):
+        (tmp_path / name).write_text('{"n": 1}')
+    options = {"attempt": Attempt(), "checks": Checks(min_rows=2)}
+    with pytest.raises(JobError, match="min_rows"):
+        engine.run("SELECT * FROM t", {"t": Files(f"{tmp_path}/*.jsonl", "json")}, **options)
+    assert engine.run("SELECT * FROM t", {"t": Files(str(tmp_path), "json")}, **options).rows == 2

@@ -21,7 +21,7 @@ from tests.support import runs
 
 #: SQL that only newer Spark has, with the release that the tests need for it.
 NEWER_SQL = {
-    "QUALIFY": "4.3",
+    "QUALIFY": "4.2",
     "* EXCEPT": "4.0",
     "RECURSIVE": "4.1",
     "|>": "4.0",

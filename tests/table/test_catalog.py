@@ -21,7 +21,7 @@ from lance_late_fetch.spec.modes import AddColumns, ReplacePartition
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.table import TableRef
-from lance_late_fetch.table.catalog import TOKEN_VARIABLE, locate
+from lance_late_fetch.table.catalog import OPTIONS_VARIABLE, TOKEN_VARIABLE, locate
 from lance_late_fetch.table.environment import overlaid
 from lance_late_fetch.table.pins import open_pinned
 from lance_late_fetch.table.store import Store
@@ -185,6 +185,9 @@ def test_catalog_that_refuses_or_is_down(s3_endpoint, monkeypatch):
         monkeypatch.setenv(TOKEN_VARIABLE, TOKEN)
         options = {"catalog": "rest", "catalog.uri": catalog.endpoint}
         assert locate(TableRef(PAGES), options, declare=True).name == PAGES
+        monkeypatch.setenv(OPTIONS_VARIABLE, '{"header.x-tenant": "research", "uri": "ignored"}')
+        Store.at(PAGES, options)
+        assert catalog.seen[-1].headers["x-tenant"] == "research"
         catalog.answer = lambda _: (503, {"content-length": 0}, b"")
         with pytest.raises(StoreError, match="Cannot look up catalog://web.pages"):
             Store.at(PAGES, options)

@@ -3,14 +3,20 @@
 import gzip
 import json
 import os
+import shutil
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from pathlib import Path
 
+import lance
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from airflow.providers.standard.operators.empty import EmptyOperator
+from airflow.sdk import DAG
+from airflow.sdk.exceptions import AirflowFailException
 
+from airflow_lance.operators import LanceLateFetchSparkOperator
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.loading.load import load
 from lance_late_fetch.reading.addresses import addresses_of
@@ -19,6 +25,7 @@ from lance_late_fetch.spec.files import Files
 from lance_late_fetch.table.plain_files import PlainFiles
 from lance_late_fetch.table.store import Store
 from tests.support import s3
+from tests.support.tasks import late_fetch, pin
 
 ROWS = [{"id": 1, "text": "é\u2028x", "ds": "2026-01-03"}, {"id": 2, "text": None, "ds": "2026-01-04"}]
 CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -28,7 +35,7 @@ CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 def loaded(tmp_path):
     """Loads files, given by name, with one task for each."""
 
-    def table(contents, format="json", uri="", **options):
+    def table(contents, format="json", uri="", target=(), **options):
         for name, content in contents.items():
             (path := tmp_path / "drop" / name).parent.mkdir(parents=True, exist_ok=True)
             if isinstance(content, pa.Table):
@@ -38,7 +45,11 @@ def loaded(tmp_path):
         source = Files(f"{tmp_path}/drop/{uri}", format, **options).rendered()
         files, scratch = PlainFiles(Store(source.table)), Store.at(str(tmp_path / "scratch"))
         in_tasks = lambda function, uris: [function([uri]) for uri in uris]  # noqa: E731
-        return load(source, files, list_files(source, files), scratch, in_tasks).open().to_table()
+        return (
+            load(source, files, list_files(source, files), scratch, in_tasks, pa.schema(target))
+            .open()
+            .to_table()
+        )
 
     return table
 
@@ -131,7 +142,45 @@ def test_parquet_has_the_columns_of_all_files_and_of_their_folders(loaded):
     }
 
 
-@pytest.mark.parametrize("other", ["no Parquet", pa.table({"n": ["text"]}), pa.table({"n": [2**53 + 1]})])
+def test_parquet_structs_and_views_are_united(loaded):
+    first = pa.table({"o": [[{"a": 1}]], "s": pa.array(["x"], pa.string_view())})
+    table = loaded({"a": first, "b": pa.table({"o": [[{"a": 2, "b": 3}]], "s": ["y"]})}, "parquet")
+    assert table.to_pydict() == {"o": [[{"a": 1, "b": None}], [{"a": 2, "b": 3}]], "s": ["x", "y"]}
+
+
+def test_folder_fills_in_the_column_that_only_some_files_have(loaded):
+    table = loaded({"ds=a/f": '{"n": 1}', "ds=b/f": '{"n": 2, "DS": "own"}', "f": '{"_rowid": 3}'})
+    assert table.to_pydict() == {"n": [1, 2, None], "DS": ["a", "own", None], "_rowid_": [None, None, 3]}
+
+
+def test_a_later_day_takes_the_types_of_the_first_where_its_own_values_leave_them_open(loaded, tmp_path):
+    first = {"o": {"a": 1, "b": "x"}, "e": {"a": 1}, "score": 0.5, "null": None, "tags": [], "n": 1}
+    schema = loaded({"1/hour=09/f": json.dumps(first)}, uri="1").schema
+    assert (schema.field("null").type, schema.field("tags").type.value_type) == (pa.string(), pa.string())
+    shutil.rmtree(tmp_path / "scratch")
+    second = {"o": {"b": "y"}, "e": {}, "score": 2, "null": "text", "tags": ["t"], "n": None}
+    table = loaded({"2/hour=10/f": json.dumps(second)}, uri="2", target=schema)
+    assert table.schema == schema
+    assert table.to_pylist() == [second | {"o": {"a": None, "b": "y"}, "e": {"a": None}, "hour": "10"}]
+
+
+def test_tables_and_links_in_the_folder_add_no_rows(loaded, tmp_path):
+    Store.at(str(tmp_path / "drop" / "new.lance")).write_json("_airflow_lance/order/1", {})
+    lance.write_dataset(pa.table({"n": [1]}), tmp_path / "drop" / "day" / "old")
+    (tmp_path / "drop" / "latest").symlink_to("day")
+    (tmp_path / "drop" / ".#lock").symlink_to("nowhere")
+    assert loaded({"day/older": '{"n": 2}', "day/_spark_metadata/0": "v1"}).to_pylist() == [{"n": 2}]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        "no Parquet",
+        pa.table({"n": [Decimal("0.1")]}),
+        pa.table({"n": ["text"]}),
+        pa.table({"n": [2**53 + 1]}),
+    ],
+)
 def test_parquet_that_does_not_fit_is_named(loaded, other):
     with pytest.raises(JobError, match="Cannot read .*/drop/b as Parquet"):
         loaded({"a": pa.table({"n": [0.5]}), "b": other}, "parquet")
@@ -165,7 +214,7 @@ def test_binary_files_are_fetched_by_path_whatever_their_names(odd_files, tmp_pa
 
     files = PlainFiles(odd_files)
     source, listing = listed("/")
-    table = load(source, files, listing, Store.at(str(tmp_path / "scratch")), None)
+    table = load(source, files, listing, Store.at(str(tmp_path / "scratch")), None, None)
     rows = table.open().to_table(["path"], with_row_address=True).combine_chunks()
     assert rows["path"].to_pylist() == [f"{odd_files.uri}/{name}" for name in NAMES]
     contents = table.reader("content").take(addresses_of(rows["_rowaddr"].chunk(0)))
@@ -184,7 +233,14 @@ def test_file_that_has_changed_since_the_listing_is_refused_and_a_new_one_left(t
     (file.parent / "later").write_text('{"n": 2}')
 
     def rows(name):
-        table = load(source, files, listing, Store.at(str(tmp_path / name)), lambda work, uris: [work(uris)])
+        table = load(
+            source,
+            files,
+            listing,
+            Store.at(str(tmp_path / name)),
+            lambda work, uris: [work(uris)],
+            pa.schema([]),
+        )
         return table.open().to_table().to_pylist()
 
     assert rows("first") == [{"n": 1}]
@@ -192,3 +248,27 @@ def test_file_that_has_changed_since_the_listing_is_refused_and_a_new_one_left(t
     os.utime(file, (0, 0))
     with pytest.raises(JobError, match="have changed or gone"):
         rows("retry")
+
+
+@pytest.mark.parametrize("path", ["drop", "drop/a.jsonl"])
+def test_files_in_place_of_a_table_are_told_about_files(loaded, tmp_path, path):
+    loaded({"a.jsonl": CLEAN})
+    with pytest.raises(AirflowFailException, match=r"Files\(uri, format\)"):
+        pin(tmp_path / path)
+
+
+def test_each_run_renders_its_own_files_and_waits_for_the_task_that_names_them():
+    with DAG("d"):
+        templated = late_fetch(Files("/drop/{{ ds }}", "json"), "/out")
+        chosen = EmptyOperator(task_id="choose")
+        sources = {"t": Files(chosen.output, "json")}
+        waiting = LanceLateFetchSparkOperator(
+            task_id="w", sources=sources, sql="q", target_uri="/o", overwrite=True
+        )
+    assert waiting.upstream_task_ids == {"choose"}
+    for ds in ("1", "2"):
+        (run := templated.prepare_for_execution()).render_template_fields({"ds": ds})
+        assert run.query().sources["t"].uri == f"/drop/{ds}"
+    assert late_fetch({"uri": "/drop/", "format": "json"}, "/out").query().sources == {
+        "t": Files("/drop", "json")
+    }

@@ -9,9 +9,11 @@ import pytest
 from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 from airflow.sdk.log import mask_secret
+from click.testing import CliRunner
 
 from airflow_lance import operators
 from airflow_lance.assets import lance_asset
+from airflow_lance.cli import main
 from airflow_lance.operators import LanceReceiptOperator
 from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import TransientError
@@ -161,6 +163,7 @@ def test_bundle_holds_no_secret(staged, s3_endpoint, monkeypatch, tmp_path):
             "spark.sql.ansi.enabled": False,
             "spark.hadoop.fs.s3a.secret.key": "dummy",
             "spark.sql.x.token": "dummy",
+            "spark.sql.x.dsn": "postgres://user:dummy@host",
         },
     ).execute(context())
     assert [file.rpartition("/")[2] for file in bundle["py_files"][1:]] == ["steps.py", "more.zip"]
@@ -174,8 +177,38 @@ def test_bundle_holds_no_secret(staged, s3_endpoint, monkeypatch, tmp_path):
     assert "dummy" not in str(request) + str(bundle) + (tmp_path / "job.json").read_text()
 
     mask_secret("a masked value")
-    with pytest.raises(AirflowFailException, match="a bundle holds none"):
-        staged(parameters={"p": "a masked value"})
+    for options in (
+        {"parameters": {"p": "a masked value"}},
+        {"conf": {"spark.sql.mine": "a masked value"}},
+        {"checks": operators.Checks(predicates="url <> 'a masked value'")},
+    ):
+        with pytest.raises(AirflowFailException, match="bundle holds none"):
+            staged(**options)
+
+
+def test_one_run_key_gives_each_target_its_own_bundle(tmp_path):
+    source = crawl(tmp_path / "t").uri
+
+    def bundle(target):
+        command = [
+            "bundle",
+            "--source",
+            f"t={source}",
+            "--sql",
+            "q",
+            "--overwrite",
+            "--run-key",
+            "today",
+            "--json",
+        ]
+        done = CliRunner().invoke(
+            main, [*command, "--target", str(tmp_path / target), "--staging", str(tmp_path)]
+        )
+        return json.loads(done.stdout)
+
+    for each in [bundle("a"), bundle("b")]:
+        submit(each)
+    assert [lance.dataset(tmp_path / target).count_rows() for target in "ab"] == [20, 20]
 
 
 def test_last_task_needs_a_staging_task():

@@ -67,8 +67,8 @@ def test_each_kind_of_day_is_marked_and_leads_to_its_run(tmp_path):
         ("2 rows", "#p5"),
         ("0 rows, failed", "bad"),
     ]
-    days.backfill([0, 6], skip=False, attempt=Attempt(run=task(run_id="mended")))
-    assert cells()[::6] == [("2 rows", "mended")] * 2
+    assert days.backfill([0, 6], attempt=Attempt(run=task(run_id="mended"))) == [6]
+    assert cells()[::6] == [("2 rows", "first"), ("2 rows", "mended")]
 
 
 def test_other_partitions_are_a_list_in_which_text_stays_text(tmp_path):

@@ -43,7 +43,7 @@ def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
         return conform(array, kind.value_type).dictionary_encode().cast(kind)
     if types.is_struct(kind) and types.is_struct(array.type):
         members = dict(zip(array.type.names, array.flatten(), strict=True))
-        arrays = [conform(members[f.name], f.type) for f in kind]
+        arrays = [conform(members.get(f.name, pa.nulls(len(array))), f.type) for f in kind]
         return pa.StructArray.from_arrays(arrays, fields=list(kind), mask=_nulls(array))
     if (is_list(kind) and is_list(array.type)) or (types.is_map(kind) and types.is_map(array.type)):
         return _conform_items(array, kind)

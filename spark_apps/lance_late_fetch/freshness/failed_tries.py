@@ -1,7 +1,7 @@
 """Remembers the last try that failed for each partition, so that a table's page can tell failed from missing."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
 from lance_late_fetch.commit.receipt_log import ReceiptLog
@@ -27,12 +27,20 @@ def noting_failure(job: Job, log: ReceiptLog) -> Iterator[None]:
             if head is not None and values and (partition := partition_in(head.schema, values)):
                 attempt = job.attempt
                 run = Run(dict(attempt.run), attempt.try_number, head.version)
-                note = {"partition": partition.text, "run": asdict(run)}
+                note = {"partition": partition.text, "run": asdict(run), "run_key": attempt.run_key}
                 log.store.write_json(layout.failed_try(PartitionScope(partition.text).tag), note)
         raise
 
 
-def failed_tries(store: Store) -> list[tuple[PartitionText, Run]]:
+def failed_tries(log: ReceiptLog) -> list[tuple[PartitionText, Run]]:
     """Returns each with the version that the table had then. A later one may have published its partition."""
-    notes = store.each(store.read_notes, store.list(layout.FAILED_TRIES))
-    return [(note["partition"], Run(**note["run"])) for note in notes if note]
+    notes = filter(None, log.store.each(log.store.read_notes, log.store.list(layout.FAILED_TRIES)))
+    # A try can fail after its commit.
+    return [(note["partition"], Run(**note["run"])) for note in notes if not log.receipt_of(note["run_key"])]
+
+
+def forget_failures(store: Store, partitions: Iterable[PartitionText]) -> None:
+    """For partitions that have since been found up to date. It never raises."""
+    paths = {layout.failed_try(PartitionScope(partition).tag) for partition in partitions}
+    with contextlib.suppress(LateFetchError):
+        store.each(store.delete, [*paths.intersection(store.list(layout.FAILED_TRIES) if paths else ())])

@@ -62,7 +62,7 @@ def table_status(
             for tag, (partition, published) in checked.items()
             if (count := rows.get(tuple(sorted(partition.items())), 0)) or published
         }
-        for partition, run in failed_tries(store) if names else ():
+        for partition, run in failed_tries(freshness.log) if names else ():
             known = listed.get(tag := PartitionScope(partition).tag) or PartitionStatus(
                 partition, 0, State.MISSING
             )

@@ -1,10 +1,12 @@
 """Columns in the names of folders, such as `ds=2026-01-03/`."""
 
 import contextlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from urllib.parse import unquote
 
 import pyarrow as pa
+
+from lance_late_fetch.arrow.types import is_text
 
 NULL_FOLDER = "__HIVE_DEFAULT_PARTITION__"
 
@@ -15,14 +17,23 @@ def values_in(uri: str, folder: str) -> dict[str, str | None]:
     return {unquote(k): None if v == NULL_FOLDER else unquote(v) for k, equals, v in pairs if k and equals}
 
 
-def folder_columns(uris: Iterable[str], folder: str, taken: Collection[str]) -> list[pa.Field]:
-    """Returns those that the files themselves lack."""
+def with_folder_columns(
+    own: pa.Schema, uris: Iterable[str], folder: str, stored: Mapping[str, pa.DataType]
+) -> pa.Schema:
+    """Adds those that the files themselves lack. One that is text in the target stays text, such as `hour=10`."""
     texts: dict[str, set[str | None]] = {}
     for uri in uris:
         for name, text in values_in(uri, folder).items():
             texts.setdefault(name, set()).add(text)
-    lower = {name.lower() for name in taken}
-    return [pa.field(name, _type_of(found)) for name, found in texts.items() if name.lower() not in lower]
+    fields = {field.name.lower(): field for field in own}
+    for name, found in texts.items():
+        known, kind = fields.get(name.lower()), stored.get(name.lower())
+        if known is None or known.type == pa.null():
+            field = pa.field(
+                known.name if known else name, pa.string() if kind and is_text(kind) else _type_of(found)
+            )
+            own = own.set(own.get_field_index(known.name), field) if known else own.append(field)
+    return own
 
 
 def _type_of(texts: Collection[str | None]) -> pa.DataType:

@@ -8,7 +8,7 @@ import io
 import json
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ _UNFIT = (pa.ArrowException, OverflowError, UnicodeError)
 class JsonLines:
     files: PlainFiles
     text_columns: Sequence[str]
+    #: The target's types, by the lower-case names of its columns.
+    stored: Mapping[str, pa.DataType]
 
     def survey(self, uris: Sequence[str], known: Shape = None) -> Shape:
         """Returns the shape that all lines of the files have together."""
@@ -54,8 +56,16 @@ class JsonLines:
                 shape = json_shapes.merged(shape, surveyed)
             except Misfit:
                 shape = self.survey(uris, shape)  # which names the line
-        shape = (shape or {}) | dict.fromkeys(self.text_columns, json_shapes.TEXT)
-        return pa.schema((key, json_shapes.arrow_type(each)) for key, each in shape.items()), shape
+        fields, shape = [], dict(shape or {})
+        for key in shape:
+            if (kind := self.stored.get(key.lower())) is not None:
+                shape[key] = json_shapes.widened_to(shape[key], kind)
+        shape |= dict.fromkeys(self.text_columns, json_shapes.TEXT)
+        for key, each in shape.items():
+            # A new column of the null type could never take a value.
+            of_nulls = pa.null() if key.lower() in self.stored else pa.string()
+            fields.append(pa.field(key, json_shapes.arrow_type(each, of_nulls)))
+        return pa.schema(fields), shape
 
     def batches(self, uri: str, schema: pa.Schema, shape: Shape) -> Iterator[pa.RecordBatch]:
         rows, size, has_empty_objects = dict[int, Any](), 0, json_shapes.has_empty_objects(shape)

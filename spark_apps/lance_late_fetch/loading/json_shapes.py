@@ -74,14 +74,30 @@ def merged(known: Shape, new: Shape) -> Shape:
     return shape
 
 
-def arrow_type(shape: Shape) -> pa.DataType:
+def widened_to(shape: Shape, kind: pa.DataType) -> Shape:
+    """Returns the shape of a type if that holds these values too, as where today's lines lack a struct's field."""
+    try:
+        return merged(_shape_of_type(kind), shape)
+    except Misfit:
+        return shape
+
+
+def arrow_type(shape: Shape, of_nulls: pa.DataType) -> pa.DataType:
     if shape == {}:  # Lance stores no struct without fields
         return pa.string()
     if isinstance(shape, dict):
-        return pa.struct((key, arrow_type(member)) for key, member in shape.items())
+        return pa.struct((key, arrow_type(member, of_nulls)) for key, member in shape.items())
     if isinstance(shape, list):
-        return pa.list_(arrow_type(shape[0]))
-    return pa.null() if shape is None else _TYPES[shape]
+        return pa.list_(arrow_type(shape[0], of_nulls))
+    return of_nulls if shape is None else _TYPES[shape]
+
+
+def _shape_of_type(kind: pa.DataType) -> Shape:
+    if pa.types.is_struct(kind):
+        return {field.name: _shape_of_type(field.type) for field in kind}
+    if pa.types.is_list(kind):
+        return [_shape_of_type(kind.value_type)]
+    return next((shape for shape, known in _TYPES.items() if known == kind), None)
 
 
 def has_empty_objects(shape: Shape) -> bool:

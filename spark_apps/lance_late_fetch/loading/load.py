@@ -1,5 +1,6 @@
 """Writes a source's files to a scratch table. For binary files, that holds only where they are."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,14 +11,16 @@ import lance
 import pyarrow as pa
 from lance.fragment import FragmentMetadata, write_fragments
 
+from lance_late_fetch.arrow.cast import conform
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.loading.folder_values import folder_columns, values_in
+from lance_late_fetch.loading.folder_values import values_in, with_folder_columns
 from lance_late_fetch.loading.json_lines import JsonLines
 from lance_late_fetch.loading.parquet_files import ParquetFiles
 from lance_late_fetch.reading.file_contents import CONTENT, FileContents, pointer
 from lance_late_fetch.reading.listings import Listing, require_unchanged, split_pattern
 from lance_late_fetch.reading.source import Table
 from lance_late_fetch.spec.files import Files
+from lance_late_fetch.table.columns import RESERVED
 from lance_late_fetch.table.pins import pin_of
 from lance_late_fetch.table.plain_files import PlainFiles
 from lance_late_fetch.table.store import Store
@@ -33,17 +36,21 @@ _BINARY = pa.schema([("path", pa.string()), (CONTENT, pa.binary())])
 _POINTERS_PER_BATCH = 10_000
 
 
-def load(source: Files, files: PlainFiles, listing: Listing, scratch: Store, spread: Spread) -> Table:
+def load(
+    source: Files, files: PlainFiles, listing: Listing, scratch: Store, spread: Spread, target: pa.Schema
+) -> Table:
+    """`target` has the columns of the job's target. Where files leave a type open, it is that of their namesake."""
     require_unchanged(source, files, listing)
     if source.format == "binary":
         return _of_pointers(files, listing, scratch)
-    reader = JsonLines(files, source.text_columns) if source.format == "json" else ParquetFiles(files)
+    stored = {field.name.lower(): field.type for field in target}
+    reader = JsonLines(files, source.text_columns, stored) if source.format == "json" else ParquetFiles(files)
     uris, folder = list(listing), split_pattern(source.uri)[0]
     own, shape = reader.schema(spread(lambda share: (share, reader.survey(share)), uris))
     if not len(own):
         raise JobError(f"The {len(uris)} files of {source.uri} have no row, so nothing tells their columns.")
-    schema = _storable(pa.schema([*own, *folder_columns(uris, folder, own.names)]), source)
-    writer = _Writer(partial(reader.batches, schema=own, shape=shape), len(own), folder, schema, scratch)
+    schema = _storable(with_folder_columns(own, uris, folder, stored), source)
+    writer = _Writer(partial(reader.batches, schema=own, shape=shape), folder, schema, scratch)
     fragments = [fragment for share in spread(writer.write, uris) for fragment in share]
     require_unchanged(source, files, listing)
     return _committed(fragments, schema, scratch)
@@ -52,8 +59,6 @@ def load(source: Files, files: PlainFiles, listing: Listing, scratch: Store, spr
 @dataclass(frozen=True)
 class _Writer:
     read: Callable[[str], Iterable[pa.RecordBatch]]
-    #: How many of the columns are in the files. The others are in the folders' names.
-    own_columns: int
     folder: str
     schema: pa.Schema
     scratch: Store
@@ -62,14 +67,27 @@ class _Writer:
         return _written((batch for uri in uris for batch in self._batches(uri)), self.schema, self.scratch)
 
     def _batches(self, uri: str) -> Iterator[pa.RecordBatch]:
-        texts = {_column_name(name): text for name, text in values_in(uri, self.folder).items()}
-        values = [
-            pa.scalar(texts.get(field.name), pa.string()).cast(field.type)
-            for field in [*self.schema][self.own_columns :]
-        ]
+        texts = {_column_name(name).lower(): text for name, text in values_in(uri, self.folder).items()}
+        try:
+            values = [pa.scalar(texts.get(f.name.lower()), pa.string()) for f in self.schema]
+            values = [
+                each.cast(f.type) if each.is_valid else None
+                for each, f in zip(values, self.schema, strict=True)
+            ]
+        except pa.ArrowException as error:
+            raise JobError(
+                f"A folder's name in {uri} does not fit the column that the files have: {error}"
+            ) from None
         for batch in self.read(uri):
-            repeated = [pa.repeat(value, len(batch)) for value in values]
-            yield pa.record_batch([*batch.columns, *repeated], schema=self.schema)
+            # The folders' columns come last. Their values also stand in where a file has the column, but null.
+            arrays = itertools.zip_longest(batch.columns, self.schema, values)
+            filled = [_filled(own, field.type, value, len(batch)) for own, field, value in arrays]
+            yield pa.record_batch(filled, schema=self.schema)
+
+
+def _filled(own: pa.Array | None, kind: pa.DataType, value: pa.Scalar | None, rows: int) -> pa.Array:
+    array = pa.nulls(rows, kind) if own is None else conform(own, kind)
+    return array if value is None else array.fill_null(value)
 
 
 def _of_pointers(files: PlainFiles, listing: Listing, scratch: Store) -> Table:
@@ -84,7 +102,7 @@ def _of_pointers(files: PlainFiles, listing: Listing, scratch: Store) -> Table:
 
 
 def _column_name(name: str) -> str:
-    return name.replace(".", "_").replace("`", "_") or "_"
+    return f"{name}_" if not name or name in RESERVED else name.replace(".", "_").replace("`", "_")
 
 
 def _storable(schema: pa.Schema, source: Files) -> pa.Schema:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lance_late_fetch.arrow.cast import conform_column
+from lance_late_fetch.arrow.types import walk
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.table.plain_files import PlainFiles
 
@@ -38,6 +39,11 @@ class ParquetFiles:
 
     def batches(self, uri: str, schema: pa.Schema, shape: None) -> Iterator[pa.RecordBatch]:
         with self._opened(uri) as file:
+            for given in file.schema_arrow:
+                if _decimals(given) > _decimals(schema.field(given.name)):
+                    raise JobError(
+                        f"Column {given.name!r} has decimals, which another file's floats would round."
+                    )
             for number in range(file.num_row_groups):
                 group = file.metadata.row_group(number)
                 rows = min(_MOST_BATCH_ROWS, _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1))
@@ -69,7 +75,12 @@ def _schema_of(file: pq.ParquetFile) -> pa.Schema:
 
 def _decoded(kind: pa.DataType) -> pa.DataType:
     """Each file has a dictionary of its own, and together they may not fit its index."""
-    return kind.value_type if pa.types.is_dictionary(kind) else kind
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return pa.string() if kind == pa.string_view() else pa.binary() if kind == pa.binary_view() else kind
+
+
+def _decimals(field: pa.Field) -> int:
+    return sum(pa.types.is_decimal(each.type) for each in walk(field))
 
 
 def _united(one: pa.Schema, other: pa.Schema) -> pa.Schema:

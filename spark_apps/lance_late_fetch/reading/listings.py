@@ -11,6 +11,7 @@ from lance_late_fetch.errors import JobError, LateFetchError
 from lance_late_fetch.spec.files import Files, Parquet
 from lance_late_fetch.spec.hashing import digest
 from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.table import layout
 from lance_late_fetch.table.plain_files import PlainFiles
 from lance_late_fetch.table.store import Store
 
@@ -21,9 +22,12 @@ FilesHash = Callable[[str, Files | Parquet], str | None]
 
 #: Hidden files, and what Hadoop's writers leave beside their output. A name such as _DSC0001.jpg is data.
 _NO_DATA = re.compile(
-    r"(^|/)(\.[^/]*|_SUCCESS|_temporary|_(common_)?metadata|_(started|committed)_\d+|__MACOSX|Thumbs\.db"
+    r"(^|/)(\.[^/]*|_SUCCESS|_temporary|_(common_|spark_)?metadata|_(started|committed)_\d+|__MACOSX|Thumbs\.db"
     r"|[^/]*_\$folder\$)(/|$)"
 )
+#: The files of a Lance table, such as the run's own target, are no data either.
+_IN_A_TABLE = re.compile(rf"(.*?/)??({layout.FOLDER}/|_versions/[^/]*\.manifest$)", re.DOTALL)
+_NOT_TEXT = re.compile("[\ud800-\udfff]")
 
 
 def describe_files(source: Mapping[str, Any], listing: Listing) -> dict[str, Any]:
@@ -39,11 +43,15 @@ def list_files(source: Files, files: PlainFiles) -> Listing:
     """Lists a folder, a file or a pattern, in the order of the names."""
     folder, pattern = split_pattern(source.uri)
     wanted = re.compile(f"{_as_regex(pattern)}(/.*)?" if pattern else ".*", re.DOTALL)
+    found = list(files.below(folder))
+    tables = tuple({match[1] or "" for path, _, _ in found if (match := _IN_A_TABLE.match(path))})
     listing = {
         f"{folder}/{path}": [size, changed]
-        for path, size, changed in files.below(folder)
-        if wanted.fullmatch(path) and not _NO_DATA.search(path)
+        for path, size, changed in found
+        if wanted.fullmatch(path) and not _NO_DATA.search(path) and not path.startswith(tables)
     }
+    for uri in (uri for uri in listing if _NOT_TEXT.search(uri)):
+        raise JobError(f"The name of {uri!a} is not UTF-8. Rename it, or leave it out by a pattern.")
     return dict(sorted((listing or files.single(source.uri)).items()))
 
 
@@ -55,7 +63,8 @@ def require_same(uri: str, recorded: Listing, now: Listing) -> None:
     if changed := [file for file in recorded if now.get(file) != recorded[file]]:
         raise JobError(
             f"{len(changed)} files of {uri}, such as {changed[0]}, have changed or gone since this run's "
-            "first try listed them, so it would read other data. Clear the task to read them as they are now."
+            "first try listed them, so it would read other data. To read them as they are now, clear the task, or give "
+            "another --run-key."
         )
 
 

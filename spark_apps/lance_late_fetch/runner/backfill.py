@@ -9,6 +9,7 @@ from datetime import timedelta
 
 from lance_late_fetch.commit.order import leaving_no_trace_if_refused, take_place
 from lance_late_fetch.errors import JobError, LateFetchError, Superseded, TransientError
+from lance_late_fetch.freshness.failed_tries import forget_failures
 from lance_late_fetch.freshness.for_a_job import JobFreshness
 from lance_late_fetch.reading.listings import FilesHash, hasher_without_spark
 from lance_late_fetch.reading.partition import partition_in
@@ -112,6 +113,9 @@ class BackfillTarget:
         left_alone = [(at, why) for at, why in sorted(skipped.items()) if receipts[at] is None]
         before_a_clear = list(filter(None, (self.own_receipt(at) for at, _ in left_alone)))
         self.freshness.save()
+        forget_failures(
+            self.log.store, (self.text(at) for at, why in left_alone if why is not Skip.SUPERSEDED)
+        )
         return Backfilled(
             self.log.store.uri,
             list(filter(None, receipts)),

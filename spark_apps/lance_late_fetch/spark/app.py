@@ -33,12 +33,9 @@ from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.secrets import Credentials, redact
 from lance_late_fetch.supported import (
     REQUIREMENTS,
-    SPARK_RELEASES,
-    is_tested_spark,
     require_supported_pylance,
+    warn_if_untested,
 )
-
-log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.1
 
@@ -69,12 +66,7 @@ def main() -> int:
             if jobs:
                 warm_up(spark)
         engine = loading.result()
-        if not is_tested_spark(spark.version):
-            log.warning(
-                "Spark %s is untested: the engine rewrites plans, and is tested on %s.",
-                spark.version,
-                ", ".join(SPARK_RELEASES),
-            )
+        warn_if_untested(spark.version)
         if "query" in request:
             emit(*_try_query(spark, request, credentials))
         while jobs:

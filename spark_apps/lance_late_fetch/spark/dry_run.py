@@ -69,12 +69,13 @@ def _inputs(
     """Opens a query's sources. Any table that stands in for files, or for a missing target, is on this machine."""
     require_fixed_since(query)
     with tempfile.TemporaryDirectory() as folder:
-        if target and Store(target.table, credentials.target).open() is None:
+        store = Store(target.table, credentials.target) if target else None
+        if target and store and store.open() is None:
             target = replace(target, table=TableRef(folder))
         with (
             diagnosed(),
             loaded(
-                None, query, credentials, list_sources(spark, query, credentials), Store.at(folder)
+                None, query, credentials, list_sources(spark, query, credentials), Store.at(folder), store
             ) as files,
             opened(spark, query, target, credentials, files, Statistics()) as inputs,
         ):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+import pyarrow as pa
 from pyspark.sql import SparkSession
 
 from lance_late_fetch.errors import JobError
@@ -60,9 +61,11 @@ def loaded(
     credentials: Credentials,
     listings: dict[str, Listing],
     beside: Store,
+    target: Store | None,
 ) -> Iterator[FileSources]:
     """Loads the Files into scratch tables in the folder of `beside`. Without `spark`, this process does it."""
-    tables = {}
+    tables, head = {}, target.open() if target and query.files else None
+    like = pa.schema([]) if head is None else head.schema
     with contextlib.ExitStack() as cleanup:
         for name, source in query.files.items():
             listing, files = listings[name], files_of_source(name, source, credentials)
@@ -75,5 +78,5 @@ def loaded(
                 else lambda function, uris: [function(uris)]
             )
             with diagnosed():
-                tables[name] = load(source, files, listing, scratch, shared)
+                tables[name] = load(source, files, listing, scratch, shared, like)
         yield FileSources(listings, tables)

@@ -48,14 +48,18 @@ class InSession:
 
     def launch(self, job: Job, credentials: Credentials) -> None:
         target, run_key = Store(job.target.table, credentials.target), job.attempt.run_key
-        path, listings = layout.listings(run_key), dict[str, Listing]()
-        if len(job.query.pins) < len(job.query.sources):
+        # Under a run key of the user's own, a retry may name other files.
+        sources = {
+            name: each.to_json() for name, each in job.query.sources.items() if name not in job.query.pins
+        }
+        path, listings = layout.listings(digest([run_key, sources])), dict[str, Listing]()
+        if sources:
             if _is_published(job, target):  # its files may be gone by now
                 return
             if not (listings := target.read_json(path) or {}):
                 target.write_json(path, listings := list_sources(self.spark, job.query, credentials))
         figures = layout.measurements(run_key, job.attempt.try_number) if self.for_report else None
-        with loaded(self.spark, job.query, credentials, listings, target) as file_sources:
+        with loaded(self.spark, job.query, credentials, listings, target, target) as file_sources:
             launcher = _OnListedFiles(self.spark, file_sources, figures)
             if isinstance(job, Backfill):
                 run_partitions(job, credentials, launcher, lambda name, _: digest(listings[name]))

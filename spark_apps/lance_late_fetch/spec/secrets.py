@@ -19,7 +19,10 @@ _HARMLESS = re.compile(
 )
 #: The option that names a catalog's kind. Its properties are the options that start with this and a dot.
 CATALOG = "catalog"
-_HARMLESS_OF_A_CATALOG = {CATALOG, *(f"{CATALOG}.{name}" for name in ("uri", "root", "delimiter"))}
+_HARMLESS_OF_A_CATALOG = {
+    CATALOG,
+    *(f"{CATALOG}.{name}" for name in ("uri", "root", "delimiter", "warehouse")),
+}
 #: No secret themselves, these say who signs in.
 _IDENTITY = re.compile(
     r"(access_key_id|(tenant|client|authority|object)_id|role_arn|session_name|profile)$", re.I
@@ -47,25 +50,30 @@ def secrets_in(options: Mapping[str, str]) -> list[str]:
     """Returns the secret values, each in all the forms in which a message may quote it."""
     found = set()
     for name, value in options.items():
-        is_harmless = (
-            name in _HARMLESS_OF_A_CATALOG
-            or _HARMLESS.fullmatch(name.removeprefix(f"{CATALOG}.storage."))
-            or value.lower() in ("true", "false")
-        )
-        for secret in [*_secret_parts(value), *([] if is_harmless else [value])]:
+        for secret in [*_secret_parts(value), *([] if _is_harmless(name, value) else [value])]:
             found |= {secret, quote(secret, safe=""), unquote(secret), json.dumps(secret)[1:-1]}
     return sorted(secret for secret in found if len(secret) >= _SHORTEST_SECRET)
 
 
 def without_keys(options: Mapping[str, str]) -> dict[str, str]:
     """Returns the options that say where a store or catalog is, for a machine that has an identity of its own."""
-    return {n: value for n, value in options.items() if not (secrets_in({n: value}) or _IDENTITY.search(n))}
+    harmless = {name: value for name, value in options.items() if _is_harmless(name, value)}
+    return {
+        n: value for n, value in harmless.items() if not (any(_secret_parts(value)) or _IDENTITY.search(n))
+    }
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, "***")
     return _TOKEN_HEADER.sub(r"\1***", text)
+
+
+def _is_harmless(name: str, value: str) -> bool:
+    is_known = name in _HARMLESS_OF_A_CATALOG or _HARMLESS.fullmatch(
+        name.removeprefix(f"{CATALOG}.").removeprefix("storage.")
+    )
+    return bool(is_known) or value.lower() in ("true", "false")
 
 
 def _secret_parts(value: str) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Looks tables up by name in a Lance namespace, which may also vend their keys and manage their versions."""
 
 import contextlib
+import json
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -19,7 +20,9 @@ if TYPE_CHECKING:  # importing it takes a second, which a job without a catalog 
 
 #: The machine's own token, for a REST catalog that is given none.
 TOKEN_VARIABLE = "AIRFLOW_LANCE_CATALOG_TOKEN"
-AUTHORIZATION = "header.Authorization"
+#: The machine's own properties as JSON, for those that a catalog is not given.
+OPTIONS_VARIABLE = "AIRFLOW_LANCE_CATALOG_OPTIONS"
+_AUTHORIZATION = "header.Authorization"
 
 _REFUSALS = ("PermissionDeniedError", "UnauthenticatedError")
 _FINAL = ("InvalidInputError", "UnsupportedOperationError")
@@ -57,7 +60,8 @@ class Catalog:
             )
         kind, prefix = options[CATALOG].strip(), f"{CATALOG}."
         kind = kind if "." in kind else kind.lower()  # or else it names a class
-        given = {key.removeprefix(prefix): value for key, value in options.items() if key.startswith(prefix)}
+        complete = with_the_machines(options)
+        given = {key.removeprefix(prefix): value for key, value in complete.items() if key.startswith(prefix)}
         needed = {"dir": "root", "rest": "uri"}.get(kind)
         if needed is None and "." not in kind:
             raise JobError(
@@ -65,9 +69,6 @@ class Catalog:
             )
         if needed and needed not in given:
             raise JobError(f"A {kind} catalog needs the option {needed}.")
-        has_token = any(key.lower().endswith("authorization") for key in given)
-        if kind == "rest" and not has_token and (token := os.environ.get(TOKEN_VARIABLE)):
-            given[AUTHORIZATION] = f"Bearer {token}"
         return cls(kind, tuple(sorted(given.items())))
 
     @property
@@ -172,6 +173,20 @@ class Catalog:
         given = dict(self.properties)
         options = {key.removeprefix("storage."): v for key, v in given.items() if key.startswith("storage.")}
         return Environment.of(urlsplit(given.get("root", "")).scheme, options)
+
+
+def with_the_machines(options: Mapping[str, str]) -> dict[str, str]:
+    """Adds the token and the properties of this machine's environment, where a catalog's options lack them."""
+    try:
+        own = {key: str(value) for key, value in json.loads(os.environ.get(OPTIONS_VARIABLE) or "{}").items()}
+    except (ValueError, AttributeError):
+        raise JobError(
+            f'{OPTIONS_VARIABLE} must be a JSON object, such as {{"header.x-tenant": "a"}}.'
+        ) from None
+    has_token = any(key.lower().endswith("authorization") for key in options)
+    if (token := os.environ.get(TOKEN_VARIABLE)) and not has_token:
+        own[_AUTHORIZATION] = f"Bearer {token.strip()}"
+    return {f"{CATALOG}.{key}": value for key, value in own.items()} | dict(options)
 
 
 def locate(table: TableRef, options: Mapping[str, str], *, declare: bool = False) -> TableRef:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from lance_late_fetch.errors import JobError
 
-_RESERVED = ("_rowid", "_rowaddr", "_rowoffset", "_row_created_at_version", "_row_last_updated_at_version")
+RESERVED = ("_rowid", "_rowaddr", "_rowoffset", "_row_created_at_version", "_row_last_updated_at_version")
 
 
 def require_distinct(names: Sequence[str]) -> None:
@@ -19,7 +19,7 @@ def require_distinct(names: Sequence[str]) -> None:
 def check_names(names: Sequence[str]) -> None:
     require_distinct(names)
     for name in names:
-        if not name or "." in name or "`" in name or name in _RESERVED:
+        if not name or "." in name or "`" in name or name in RESERVED:
             raise JobError(f"Lance cannot store a column named {name!r}. Rename it with AS.")
 
 

@@ -18,6 +18,7 @@ ERASED = f"{FOLDER}/erased.json"
 FRESHNESS = f"{FOLDER}/freshness.json"
 STATISTICS = f"{FOLDER}/statistics"
 PROGRESS = f"{FOLDER}/progress"
+NEW_COLUMNS = f"{FOLDER}/new_columns"
 FAILED_TRIES = f"{FOLDER}/failed"
 
 _TEMPORARY = ("failures/", "inputs/", "measurements/", "skipped/", "probe-", "progress/", "scratch/")
@@ -91,7 +92,7 @@ def parse_cleaned_history(path: str) -> tuple[int, str] | None:
 
 def new_column(name: str) -> str:
     """Marks a column that a run has added and has not filled yet."""
-    return f"{FOLDER}/new_columns/{digest(name)}"
+    return f"{NEW_COLUMNS}/{digest(name)}"
 
 
 def contention_marker(attempt_id: str) -> str:
@@ -103,9 +104,9 @@ def is_contention_marker(path: str) -> bool:
     return path.startswith(contention_marker(""))
 
 
-def listings(run_key: str) -> str:
+def listings(key: str) -> str:
     """The files that a run's first try has found in its sources."""
-    return f"{FOLDER}/inputs/{run_key}.json"
+    return f"{FOLDER}/inputs/{key}.json"
 
 
 def failure(run_key: str) -> str:

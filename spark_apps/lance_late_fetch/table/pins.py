@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import cast
 
 import lance
@@ -26,7 +27,8 @@ def pin_version(
     """Pins the latest version of the main line, unless the arguments choose another. It writes nothing."""
     branch = None if branch == _MAIN_LINE else branch
     with store.access("pin"):
-        if (dataset := store.open()) is None:
+        dataset = None if store.is_local and Path(store.uri).is_file() else store.open()
+        if dataset is None:
             raise JobError(
                 f"There is no Lance table at {store.table.name}. Check the URI and the connection. {ABOUT_FILES}"
             )

@@ -101,13 +101,16 @@ def _on_disk(folder: str) -> Iterator[tuple[str, int, int]]:
     def refuse(error: OSError) -> None:
         raise error
 
-    for parent, _, names in (
-        os.walk(folder, onerror=refuse, followlinks=True) if Path(folder).is_dir() else ()
-    ):
+    root = Path(folder).resolve()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True) if root.is_dir() else ():
+        # A link such as `latest` would give the same files twice.
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        for name in (name for name in links if Path(parent, name).resolve().is_relative_to(root)):
+            folders.remove(name)
         for path in (Path(parent, name) for name in names):
             yield path.relative_to(folder).as_posix(), *_stamp(path)
 
 
 def _stamp(path: Path) -> tuple[int, int]:
-    stat = path.stat()
+    stat = path.stat(follow_symlinks=path.exists())  # a broken link fails only if it is read
     return stat.st_size, stat.st_mtime_ns // 10**6
