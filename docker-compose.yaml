@@ -1,5 +1,5 @@
 # A stack for trying the example DAGs: `docker compose up`, then open http://127.0.0.1:8080.
-# It has no login and dummy keys, and its S3 store keeps tables in memory.
+# It has no login and dummy keys. Its tables outlive a restart, until `docker compose down --volumes`.
 
 x-airflow: &airflow
   build: { context: ., dockerfile: docker/Dockerfile, target: airflow }
@@ -45,13 +45,28 @@ services:
       retries: 30
 
   s3:
-    build: { context: ., dockerfile: docker/Dockerfile, target: s3 }
-    command: [moto_server, --host, 0.0.0.0, --port, "9000"]
+    image: chrislusf/seaweedfs:4.18
+    command:
+      - server
+      - -dir=/data
+      # Its parts find each other at an address that stays the same in a new container.
+      - -ip=127.0.0.1
+      - -master.telemetry=false
+      - -master.volumeSizeLimitMB=1024
+      - -volume.max=100
+      - -volume.preStopSeconds=0
+      - -s3
+      - -s3.ip.bind=0.0.0.0
+      - -s3.port=9000
+      - -s3.port.iceberg=0
+    environment: { AWS_ACCESS_KEY_ID: dummy-id, AWS_SECRET_ACCESS_KEY: dummy-key }
     ports: ["127.0.0.1:9000:9000"]
+    volumes:
+      - lake:/data
     healthcheck:
-      test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:9000')"]
+      test: [CMD, curl, --fail, --silent, "http://127.0.0.1:9000/healthz"]
       interval: 2s
-      retries: 30
+      retries: 60
 
   spark-master:
     <<: *spark
@@ -96,5 +111,6 @@ services:
       spark-worker: { condition: service_started }
 
 volumes:
+  lake:
   logs:
   shared:

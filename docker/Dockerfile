@@ -18,7 +18,3 @@ COPY . /src
 RUN pip install --no-cache-dir /src "apache-airflow[postgres]==3.3.2" pyspark-client==4.3.0
 USER lance
 RUN mkdir -p /home/lance/airflow/logs
-
-FROM python:3.11.13-slim-bookworm AS s3
-RUN pip install --no-cache-dir "moto[server]==5.2.7"
-USER nobody

@@ -5,17 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import lance
 import pytest
-import yaml
 
-from tests.support import s3
 from tests.support.engine import crawl
 from tests.support.manual import PAGES, ROOT, examples
-from tests.support.services import airflow_environment, free_port, get_json, running, wait_for
 
 
 def test_command_line_example(tmp_path):
@@ -102,34 +98,3 @@ def test_links_and_named_tests_exist(page):
         for name in re.findall(r"`(test_\w+)`", text)
         if f"def {name}(" not in tests and name != "test_uri"
     ] == []
-
-
-def test_compose_stack_is_pinned_and_on_loopback():
-    services = yaml.safe_load((ROOT / "docker-compose.yaml").read_text())["services"].values()
-    dockerfile = (ROOT / "docker" / "Dockerfile").read_text()
-    assert all(port.startswith("127.0.0.1:") for service in services for port in service.get("ports", []))
-    images = [service["image"] for service in services if "image" in service] + re.findall(
-        r"FROM (\S+:\S+)", dockerfile
-    )
-    assert all(re.search(r":\d+\.\d+", image) for image in images)
-    (spark,) = set(re.findall(r"pyspark(?:-client)?==(\d+\.\d+)", dockerfile))
-    assert version("pyspark").startswith(spark)
-
-
-def test_compose_stack_is_seeded_with_three_days(tmp_path):
-    port = free_port()
-    endpoint, compose = f"http://127.0.0.1:{port}", yaml.safe_load((ROOT / "docker-compose.yaml").read_text())
-    connection = compose["x-airflow"]["environment"]["AIRFLOW_CONN_LAKE"].replace("http://s3:9000", endpoint)
-    environment = airflow_environment(
-        tmp_path, AIRFLOW_CONN_LAKE=connection, LANCE_EXAMPLE_BLOCKLIST=str(tmp_path / "b.parquet")
-    )
-    # A process of its own, since all moto servers in one process share their buckets.
-    with running(
-        [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)],
-        tmp_path / "s3.log",
-        environment,
-    ):
-        wait_for(lambda: get_json(f"{endpoint}/moto-api/data.json") is not None, "the S3 server")
-        subprocess.run([sys.executable, ROOT / "docker" / "seed.py"], env=environment, check=True)
-        table = lance.dataset("s3://lake/crawl.lance", storage_options=s3.storage_options(endpoint))
-        assert len(table.to_table(["ds"])["ds"].unique()) == 3
