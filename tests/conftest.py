@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from tests.support.manual import examples
 
 # Importing Airflow must never touch the developer's own.
 _AIRFLOW_HOME = tempfile.TemporaryDirectory()
-for name in [name for name in os.environ if name.startswith(("AIRFLOW", "AWS_"))]:
+for name in [name for name in os.environ if name.startswith(("AIRFLOW", "AWS_", "AZURE_"))]:
     del os.environ[name]
 os.environ.update(
     AIRFLOW_HOME=_AIRFLOW_HOME.name,
@@ -38,26 +39,41 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+#: The stores of --services. A fixture of the same name starts each.
+REAL_STORES = ("ceph", "azurite")
+
 
 def pytest_addoption(parser):
     parser.addoption(
         "--quick", action="store_true", help="Run only the tests that need no JVM, server or browser."
     )
     parser.addoption("--slow", action="store_true", help="Run the tests marked slow, and no others.")
+    parser.addoption(
+        "--services",
+        action="store_true",
+        help="Run the tests on the servers that scripts/test-services installs, and no others.",
+    )
 
 
 def pytest_ignore_collect(collection_path, config):
-    return (config.getoption("--quick") and collection_path.name in ("spark", "system")) or None
+    if config.getoption("--services"):
+        return collection_path.name in ("contracts", "spark", "system", "unit") or None
+    left_out = ("services", "spark", "system") if config.getoption("--quick") else ("services",)
+    return collection_path.name in left_out or None
 
 
 def pytest_collection_modifyitems(config, items):
+    def store_of(item):
+        return item.callspec.params.get("store") if hasattr(item, "callspec") else None
+
     def is_quick(item):
-        is_on_s3 = "s3_endpoint" in item.fixturenames or (
-            hasattr(item, "callspec") and item.callspec.params.get("store") == "s3"
-        )
+        is_on_s3 = "s3_endpoint" in item.fixturenames or store_of(item) == "s3"
         return not is_on_s3 and "spark" not in item.fixturenames and not item.get_closest_marker("long")
 
     def is_chosen(item):
+        needs_services = item.path.parent.name == "services" or store_of(item) in REAL_STORES
+        if needs_services or config.getoption("--services"):
+            return needs_services and config.getoption("--services")
         is_slow = item.get_closest_marker("slow") is not None
         return is_slow == config.getoption("--slow") and (is_quick(item) or not config.getoption("--quick"))
 
@@ -99,11 +115,31 @@ def s3_endpoint():
     server.shutdown()
 
 
-@pytest.fixture(params=["local", "s3"])
+@pytest.fixture(scope="session")
+def ceph(tmp_path_factory):
+    from tests.support.ceph import started
+
+    with started(tmp_path_factory.mktemp("ceph")) as bucket:
+        yield bucket
+
+
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    from tests.support.azurite import started
+
+    with started(tmp_path_factory.mktemp("azurite")) as container:
+        yield container
+
+
+@pytest.fixture(
+    params=["local", "s3", *(pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in REAL_STORES)]
+)
 def store(request, tmp_path):
     """Where a table may be made, on each kind of store."""
     if request.param == "local":
         return Store.at(str(tmp_path / "table.lance"))
+    if request.param in REAL_STORES:
+        return request.getfixturevalue(request.param).child(f"{uuid.uuid4().hex}/table.lance")
     endpoint = request.getfixturevalue("s3_endpoint")
     return Store.at(f"{s3.new_bucket(endpoint)}/table.lance", s3.storage_options(endpoint))
 

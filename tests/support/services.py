@@ -72,10 +72,12 @@ def command_lines(root=None):
 
 
 @contextlib.contextmanager
-def running(command, log, env):
+def running(command, log, env, cwd=None, **options):
     with (
         log.open("w") as output,
-        subprocess.Popen(command, stdout=output, stderr=output, env=env, cwd=log.parent) as process,
+        subprocess.Popen(
+            command, stdout=output, stderr=output, env=env, cwd=cwd or log.parent, **options
+        ) as process,
     ):
         try:
             yield process
@@ -182,6 +184,8 @@ def airflow_environment(home, **extra):
 class Airflow:
     def __init__(self, home, **environment):
         self.home, port = home, free_port()
+        #: The log of each part → its process.
+        self.parts = {}
         self.url = f"http://127.0.0.1:{port}"
         self.env = (
             airflow_environment(
@@ -206,13 +210,12 @@ class Airflow:
         (self.home / "simple_auth_manager_passwords.json.generated").write_text(
             json.dumps({"admin": PASSWORD})
         )
-        self.cli("db", "migrate")
-        with contextlib.closing(sqlite3.connect(self.home / "airflow.db")) as database:
-            database.execute("PRAGMA journal_mode=WAL")
+        self.create_database()
         with contextlib.ExitStack() as stack:
             for part in (["api-server"], ["scheduler", "--skip-serve-logs"], ["dag-processor"], *more_parts):
                 command = [sys.executable, "-m", "airflow", *part]
-                stack.enter_context(running(command, self.home / f"{part[0]}.log", self.env))
+                log = self.home / f"{part[0]}.log"
+                self.parts[log] = stack.enter_context(running(command, log, self.env))
             login = {
                 "data": json.dumps({"username": "admin", "password": PASSWORD}).encode(),
                 "headers": {"Content-Type": "application/json"},
@@ -224,6 +227,11 @@ class Airflow:
                     lambda dag=dag: self.query("SELECT 1 FROM serialized_dag WHERE dag_id = ?", dag), dag, 120
                 )
             yield self
+
+    def create_database(self):
+        self.cli("db", "migrate")
+        with contextlib.closing(sqlite3.connect(self.home / "airflow.db")) as database:
+            database.execute("PRAGMA journal_mode=WAL")
 
     def cli(self, *arguments):
         done = subprocess.run(
