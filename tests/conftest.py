@@ -7,6 +7,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import certifi
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
@@ -57,8 +58,8 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     if config.getoption("--services"):
-        return collection_path.name in ("contracts", "spark", "system", "unit") or None
-    left_out = ("services", "spark", "system") if config.getoption("--quick") else ("services",)
+        return collection_path.name in ("contracts", "spark", "submitters", "system", "unit") or None
+    left_out = ("services", "submitters", *(("spark", "system") if config.getoption("--quick") else ()))
     return collection_path.name in left_out or None
 
 
@@ -79,6 +80,20 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
     items[:] = filter(is_chosen, items)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def machines_certificates(tmp_path_factory):
+    """Leaves the tests one root certificate, and gives the variables that name the machine's own.
+
+    Lance loads all of them each time it opens a remote table, which doubles a test's time, and wants at least one.
+    """
+    own = {"SSL_CERT_FILE": certifi.where()}
+    own |= {name: os.environ.pop(name) for name in ("SSL_CERT_FILE", "SSL_CERT_DIR") if name in os.environ}
+    first = certifi.contents().partition("-----END CERTIFICATE-----\n")[:2]
+    (file := tmp_path_factory.mktemp("certificates") / "one.pem").write_text("".join(first))
+    os.environ["SSL_CERT_FILE"] = str(file)
+    return own
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from airflow_lance.operators.base import LanceOperator
 from airflow_lance.report import kept
 from airflow_lance.report.advice import advice, warnings
 from airflow_lance.report.contents import Outcome, Report, before_a_job, gather
-from airflow_lance.report.link import LINKS
+from airflow_lance.report.link import RunReportLink, TableLink
 from lance_late_fetch.errors import brief
 from lance_late_fetch.spec.backfill import Backfilled
 from lance_late_fetch.spec.job import Job
@@ -39,7 +39,7 @@ class Try:
 
 
 class LancePublishingOperator(LanceOperator):
-    operator_extra_links = LINKS
+    operator_extra_links = (RunReportLink(), TableLink())
 
     def render_template_fields(self, context: Context, *args: Any, **kwargs: Any) -> None:
         with self.reporting_failure(context):

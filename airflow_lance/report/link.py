@@ -35,31 +35,15 @@ class AirflowLinks:
         return f"{self.base}{URL_PREFIX}/{name}?{urlencode({**run, **more})}" if "dag_id" in run else None
 
 
-class _Link(BaseOperatorLink):
-    @property
-    def operators(self) -> list[type[BaseOperator]]:  # type: ignore[override]
-        """For these classes the API server asks for each try's link. For others it shows that of the latest try."""
-        from airflow_lance import operators
-        from airflow_lance.operators.publishing import LancePublishingOperator
-
-        exported = (getattr(operators, name) for name in operators.__all__)
-        return [
-            each for each in exported if isinstance(each, type) and issubclass(each, LancePublishingOperator)
-        ]
-
-
-class RunReportLink(_Link):
+class RunReportLink(BaseOperatorLink):
     name = "Run report"
 
     def get_link(self, operator: BaseOperator, *, ti_key: Any) -> str:
         return AirflowLinks().report(identity_of(ti_key), ti_key.try_number) or ""
 
 
-class TableLink(_Link):
+class TableLink(BaseOperatorLink):
     name = "Table"
 
     def get_link(self, operator: BaseOperator, *, ti_key: Any) -> str:
         return AirflowLinks().table(identity_of(ti_key)) or ""
-
-
-LINKS = (RunReportLink(), TableLink())

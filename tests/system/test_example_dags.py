@@ -22,7 +22,7 @@ TOPICS = [
 
 
 @pytest.fixture(scope="module")
-def lake(tmp_path_factory):
+def lake(tmp_path_factory, machines_certificates):
     folder = tmp_path_factory.mktemp("lake")
     pages = [
         f"<script>{'var x;' * 80}</script><p>{text}</p>" for text in [*TOPICS, TOPICS[0], "", "Tomorrow"]
@@ -41,6 +41,7 @@ def lake(tmp_path_factory):
         folder / "airflow",
         LANCE_EXAMPLE_ROOT=str(folder),
         LANCE_EXAMPLE_BLOCKLIST=str(folder / "blocklist.parquet"),
+        **machines_certificates,
     )
 
     def airflow(*arguments):
@@ -63,7 +64,9 @@ def test_crawl_is_filtered_deduplicated_turned_to_text_and_checked(lake):
 
 
 @pytest.mark.slow
-def test_embedding_backfill_lets_a_vector_search_find_the_page(lake):
+def test_embedding_backfill_lets_a_vector_search_find_the_page(lake, machines_certificates, monkeypatch):
+    for name, value in machines_certificates.items():
+        monkeypatch.setenv(name, value)
     crawl, model = lance.dataset(lake("lance_daily_embeddings") / "crawl.lance"), Embed()
     assert crawl.to_table(["id"], "embedding IS NULL")["id"].to_pylist() == [6]
     for question, url in [("How do I make bread?", "b"), ("Who won the football match?", "d")]:

@@ -49,8 +49,9 @@ IN_THE_PROVIDER = {
     "triggers": f"{PLAIN} changes airflow asgiref .hooks",
     "assets": f"{PLAIN} airflow .triggers",
     "launchers": f"{PLAIN} archive driver_protocol supported table airflow psutil",
-    "report": f"{PLAIN} table commit airflow fastapi starlette jinja2 pydantic sqlalchemy .attempts .operators",
+    "report": f"{PLAIN} table commit airflow fastapi starlette jinja2 pydantic sqlalchemy .attempts",
     "operators": f"{PLAIN} driver_protocol user_code table changes freshness maintenance runner airflow .assets .attempts .hooks .launchers .lineage .report .templated",
+    "plugin": "airflow .operators .report",
     "sensors": f"{PLAIN} airflow .operators .templated .triggers",
     "cli": f"{PLAIN} user_code table reading commit freshness maintenance runner click lance pyarrow .launchers .report",
 }
@@ -105,6 +106,6 @@ def test_one_module_reads_lances_operations():
 
 
 def test_parsing_a_dag_loads_neither_lance_arrow_nor_spark():
-    code = "import sys, airflow_lance.operators, airflow_lance.sensors, airflow_lance.report.plugin; print(*{'lance', 'pyarrow', 'pyspark'} & set(sys.modules))"
+    code = "import sys, airflow_lance.operators, airflow_lance.sensors, airflow_lance.plugin; print(*{'lance', 'pyarrow', 'pyspark'} & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.strip() == ""
