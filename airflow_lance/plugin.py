@@ -35,11 +35,11 @@ class _AskedByTheServer:
         ]
 
 
-class _ReportOfEachTry(_AskedByTheServer, RunReportLink):  # type: ignore[misc]
+class _ReportOfEachTry(_AskedByTheServer, RunReportLink):  # type: ignore[override]
     pass
 
 
-class _TableOfEachTask(_AskedByTheServer, TableLink):  # type: ignore[misc]
+class _TableOfEachTask(_AskedByTheServer, TableLink):  # type: ignore[override]
     pass
 
 
