@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from airflow_lance.report.contents import Report
 from lance_late_fetch.spec.measurements import FileCount, Join, Stage
-from lance_late_fetch.spec.modes import AddColumns, Delete, Revert
+from lance_late_fetch.spec.modes import OFTEN_EMPTY
 from lance_late_fetch.spec.receipt import size_text
 from lance_late_fetch.spec.values import partitions_label
 
@@ -24,8 +24,7 @@ def warnings(report: Report) -> list[str]:
     receipt, empty = report.receipt, (report.backfill or {}).get("empty")
     if empty:
         return [f"No rows: {partitions_label(empty)} came out empty. {_ABOUT_NO_ROWS}"]
-    # To find no row to delete or to fill is the usual case.
-    if receipt is None or receipt.operation in (Delete.operation, AddColumns.operation, Revert.operation):
+    if receipt is None or receipt.operation in OFTEN_EMPTY:
         return []
     scans = [
         s for s in (report.measurements.scans if report.measurements else ()) if s.source != report.target_as

@@ -4,13 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from lance_late_fetch.commit.receipt_log import ReceiptLog
-from lance_late_fetch.spec.modes import Overwrite, ReplaceDynamic, ReplacePartition
+from lance_late_fetch.spec.modes import REPLACING
 from lance_late_fetch.spec.receipt_formats import Entry
 from lance_late_fetch.spec.scope import PartitionScope, PartitionsScope, columns_tag, is_of_whole_rows
 from lance_late_fetch.spec.values import PartitionText
 from lance_late_fetch.table.layout import ReceiptName
-
-_REPLACING = {mode.operation for mode in (ReplacePartition, ReplaceDynamic, Overwrite)}
 
 
 def partition_columns(log: ReceiptLog) -> list[str]:
@@ -62,6 +60,6 @@ class Publishers:
 
 
 def _replaced(entry: Entry) -> list[PartitionText]:
-    if entry.receipt.operation in _REPLACING and isinstance(entry.scope, PartitionScope | PartitionsScope):
+    if entry.receipt.operation in REPLACING and isinstance(entry.scope, PartitionScope | PartitionsScope):
         return list(map(dict, entry.scope.partitions))
     return []

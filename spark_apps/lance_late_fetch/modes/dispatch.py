@@ -1,4 +1,4 @@
-"""Finds the module of a job's mode. This is the only place that branches on the mode."""
+"""Finds the module of a job's mode."""
 
 from collections.abc import Mapping
 from typing import Any, Protocol

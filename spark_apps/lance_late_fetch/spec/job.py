@@ -7,7 +7,7 @@ from typing import Any, Self
 from lance_late_fetch.spec.attempt import Attempt
 from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.hashing import digest, without_defaults
-from lance_late_fetch.spec.modes import Mode, Revert, mode_from_json, mode_to_json
+from lance_late_fetch.spec.modes import INCIDENTAL_FIELDS, Mode, Revert, mode_from_json, mode_to_json
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.receipt import Receipt
@@ -113,8 +113,7 @@ def revert_job(table: TableRef, partition: Mapping[str, object], version: int, *
 def query_hash(query: Query, target: Target) -> str:
     """Returns a hash of the query and its write settings, whichever versions they run on."""
     written = target.to_json()
-    # The runner sets the first three, and the last has no effect once the table exists.
-    for name in ("increment", "is_vouched_for", "place", "new_table"):
+    for name in INCIDENTAL_FIELDS:
         written["mode"].pop(name, None)
     settings = {
         "require_late": list(query.require_late),

@@ -145,6 +145,12 @@ class Revert(WritesRows):
 
 Mode = ReplacePartition | ReplaceDynamic | Overwrite | AddIncrement | AddColumns | Upsert | Delete | Revert
 MODES: dict[str, type[Mode]] = {mode.operation: mode for mode in get_args(Mode)}
+#: The operations that publish whole partitions, which can then go out of date.
+REPLACING = {mode.operation for mode in (ReplacePartition, ReplaceDynamic, Overwrite)}
+#: The operations for which it is usual to write no row.
+OFTEN_EMPTY = {mode.operation for mode in (AddColumns, Delete, Revert)}
+#: The fields that make no other job of a mode. The runner sets the first three, and the last is for a missing table.
+INCIDENTAL_FIELDS = ("increment", "is_vouched_for", "place", "new_table")
 
 
 def parse_mode(
