@@ -164,9 +164,15 @@ class LanceSparkJobOperator(LancePublishingOperator, SparkSubmitOperator):
             self.durable = False  # it cannot reconnect there, and a second job does no harm
         return hook
 
+    def poll_until_complete(self, external_id: Any, context: Context) -> None:
+        if self._hook is not None and self._hook._is_yarn_cluster_mode:
+            self._hook._yarn_application_id = external_id  # or a retry that has reconnected could not kill it
+        super().poll_until_complete(external_id, context)
+
     def on_kill(self) -> None:
+        """The hook knows every way to kill a job. On YARN, SparkSubmitOperator tries only the optional REST API."""
         if self._hook is not None:
-            super().on_kill()
+            self._hook.on_kill()
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ OF_THE_HOOK = {
         "_build_spark_common_args",
         "_process_spark_submit_log",
         "_is_yarn_cluster_mode",
+        "_yarn_application_id",
     ),
 }
 OF_THE_OPERATOR = {

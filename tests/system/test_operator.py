@@ -311,13 +311,16 @@ def test_durable_reconnects_on_a_retry_but_not_after_a_clear(job, spark_submit, 
 
     monkeypatch.setattr(SparkSubmitHook, "query_yarn_application_status", lambda *_: "RUNNING")
     monkeypatch.setattr(SparkSubmitHook, "_start_yarn_application_status_tracking", lose_connection)
+    monkeypatch.setattr(SparkSubmitHook, "_kill_yarn_application", (killed := []).append)
     extra = {"deploy-mode": "cluster", "yarn_resourcemanager_webapp_address": "http://127.0.0.1:1"}
     yarn, store, counts = connect(monkeypatch, conn_type="spark", host="yarn", extra=extra), StateStore(), []
     for try_number, max_tries in [(1, 2), (2, 2), (3, 4)]:
+        task = job(conn_id=yarn, yarn_track_via_rm_api=True)
         with pytest.raises(RuntimeError, match="lost the resource manager"):
-            job(conn_id=yarn, yarn_track_via_rm_api=True).execute(context(try_number, max_tries, store))
+            task.execute(context(try_number, max_tries, store))
         counts.append(len(submissions.read_text()))
-    assert counts == [1, 1, 2]
+        task.on_kill()
+    assert (counts, killed) == ([1, 1, 2], ["application_1_1"] * 3)
 
 
 def test_each_table_has_its_own_connection_and_templates_hold_no_secret(monkeypatch, proxy, tmp_path):
