@@ -54,6 +54,6 @@ def failure(what: str, error: Exception) -> LateFetchError:
     frames = [
         frame for frame in traceback.extract_tb(error.__traceback__) if not _ENGINE.search(frame.filename)
     ]
-    cause = "".join(traceback.format_exception_only(error)).rstrip()
+    cause = f"{type(error).__name__}: {error}".rstrip(": \n")
     text = "".join([f"{what}: {cause}\n", *traceback.format_list(frames)]).rstrip()
     return (TransientError if isinstance(error, OSError | MemoryError) else JobError)(text)

@@ -12,6 +12,7 @@ import lance_late_fetch
 from lance_late_fetch import Checks
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.statistics import Statistics
+from lance_late_fetch.spark.file_sources import FileSources
 from lance_late_fetch.spark.inputs import open_inputs
 from lance_late_fetch.spark.parquet import list_parquet
 from lance_late_fetch.spec.attempt import Attempt
@@ -60,7 +61,10 @@ def test_what_a_job_has_cached_is_what_it_publishes(engine, crawl):
         ({"job": "no_such_module:f"}, "Cannot load no_such_module:f.*py_files"),
         ({"job": "tests.steps:dedupe"}, "(?s)with the keywords t, failed.*missing 1 required"),
         ({"job": "tests.steps:forgets_to_return"}, "returned a NoneType"),
-        ({"job": "tests.steps:broken_job"}, '(?s)steps.py", line.*`nope` cannot be resolved'),
+        (
+            {"job": "tests.steps:broken_job"},
+            '(?s)failed: AnalysisException: .*`nope` cannot.*steps.py", line',
+        ),
         ({"transform": "tests.steps:nope"}, "Cannot load tests.steps:nope"),
         ({"transform": "tests.steps:all_null"}, "no value for column 'n'.*output_schema"),
         (
@@ -69,7 +73,7 @@ def test_what_a_job_has_cached_is_what_it_publishes(engine, crawl):
         ),
         (
             {"transform": "tests.steps:fails_on_17"},
-            r'(?s)tests.steps:fails_on_17, on \d+ source rows \(id .*fragment 0 row.*steps.py", line.*ZeroDivisionError',
+            r'(?s)tests.steps:fails_on_17, on \d+ source rows \(id .*fragment 0 row.*ZeroDivisionError.*steps.py", line',
         ),
     ],
     ids=str,
@@ -223,7 +227,7 @@ def test_parquet_batches_suit_the_row_width(engine, given, expected):
         engine.spark,
         query,
         Credentials(),
-        {"wide": list_parquet(engine.spark, Parquet(str(path)))},
+        FileSources({"wide": list_parquet(engine.spark, Parquet(str(path)))}),
         Statistics(),
     )
     assert engine.spark.conf.get(setting) == expected
@@ -286,6 +290,6 @@ def test_spark_whose_plans_cannot_be_read_is_named(engine, crawl, monkeypatch):
         "lance_late_fetch.catalyst.statement.prepared", lambda frame: frame._jdf.renamedMethod()
     )
     with pytest.raises(
-        JobError, match=f"cannot read the plans of Spark {engine.spark.version}.* 3.5, 4.0 and 4.3"
+        JobError, match=f"cannot read the plans of Spark {engine.spark.version}.* tested on 3.5, 4.0, "
     ):
         engine.explain(ALL, **crawl)
