@@ -3,8 +3,10 @@
 import os
 import time
 import uuid
+from datetime import datetime
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -152,6 +154,14 @@ def halves(number: int) -> list[float]:
 
 def tags(html: str) -> int:
     return html.count("<")
+
+
+def hour_of(moment) -> int:
+    return np.int64(moment.hour)
+
+
+def noon() -> datetime:
+    return datetime(2026, 1, 1, 12)
 
 
 def misnamed(number) -> int:

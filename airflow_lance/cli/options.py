@@ -26,7 +26,7 @@ from lance_late_fetch.spec.query import (
     rows_to_delete,
 )
 from lance_late_fetch.spec.values import Exactly, Value
-from lance_late_fetch.user_code import checked_functions
+from lance_late_fetch.user_code import named_functions
 
 _TYPES: dict[str, Callable[[str], Value]] = {
     "str": str,
@@ -198,13 +198,13 @@ def _query(
         read_columns=read_columns,
         target_as=target_as,
         code_version=code_version,
-        functions={name: each for text in functions for name, each in _function(text).items()},
+        functions=named_functions(map(_function, functions)),
     )
 
 
-def _function(text: str) -> dict[str, str]:
-    name, equals, reference = text.partition("=")
-    return checked_functions({name.strip(): reference} if equals else text)
+def _function(text: str) -> tuple[str | None, str]:
+    name, equals, reference = text.rpartition("=")
+    return name if equals else None, reference
 
 
 def _new_column_query(

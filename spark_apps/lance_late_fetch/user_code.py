@@ -3,7 +3,7 @@
 import pkgutil
 import re
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lance_late_fetch.errors import JobError, LateFetchError, TransientError
@@ -28,14 +28,22 @@ def checked_name(name: object, what: str) -> str:
 def checked_functions(functions: object) -> dict[str, str]:
     """Takes each function under its name in SQL, or a list of those that keep their own names."""
     if isinstance(functions, Mapping):
-        named = {str(name): checked_name(given, f"Function {name}") for name, given in functions.items()}
-    else:
-        listed = functions if isinstance(functions, list | tuple) else [functions]
-        given = [checked_name(each, "An entry of functions") for each in listed]
-        named = {re.split(r"[:.]", each)[-1]: each for each in given}
-    for name in named:
+        return named_functions(functions.items())
+    listed = functions if isinstance(functions, list | tuple) else [functions]
+    return named_functions((None, each) for each in listed)
+
+
+def named_functions(pairs: Iterable[tuple[object, object]]) -> dict[str, str]:
+    """Takes each function's name in SQL, or None for its own, and its "module:function"."""
+    named: dict[str, str] = {}
+    for given, function in pairs:
+        reference = checked_name(function, f"Function {given}" if given else "An entry of functions")
+        name = re.split(r"[:.]", reference)[-1] if given is None else str(given).strip()
         if not name.isidentifier():
             raise JobError(f"SQL cannot call a function named {name!r}. Use letters, digits and underscores.")
+        if name.lower() in map(str.lower, named):
+            raise JobError(f"Two functions are named {name!r}. Give each a name of its own.")
+        named[name] = reference
     return named
 
 

@@ -84,6 +84,30 @@ def test_function_that_is_wrong(engine, t, name, message):
         with_functions(engine, t, f"SELECT {name}(id) AS n FROM t", [f"tests.steps:{name}"])
 
 
+def test_udf_whose_type_is_text_is_told_to_give_an_object(engine, t, tmp_path):
+    def run(module, kind):
+        (file := tmp_path / f"{module}.py").write_text(
+            "from pyspark.sql import functions, types\n"
+            "def helper(n): return n + 1\n"
+            f"@functions.udf({kind})\n"
+            "def after(n): return helper(n)\n"
+        )
+        engine.spark.sparkContext.addPyFile(str(file))
+        with_functions(engine, t, "SELECT after(id) AS n FROM t WHERE id = 1", [f"{module}:after"])
+
+    with pytest.raises(JobError, match=r"@udf\(IntegerType\(\)\)"):
+        run("typed_by_text", "'int'")
+    run("typed_by_object", "types.IntegerType()")
+    assert read(engine.target).to_pylist() == [{"n": 2}]
+
+
+def test_error_at_run_time_points_at_its_place(engine, t):
+    with pytest.raises(JobError) as error:
+        engine.run("SELECT\n\t:a AS a, CAST(url AS INT) AS n FROM t", t, parameters={"a": "long" * 3})
+    heading, line, carets = str(error.value).splitlines()[-3:]
+    assert (heading, line[carets.index("^") :][:8]) == ("== SQL (line 2) ==", "CAST(url")
+
+
 def test_step_that_ends_late_fetch_is_named(engine, t):
     lines = explain(engine.spark, Query(t, job="tests.steps:through_pandas"), Credentials()).lines()
     assert lines[0].startswith("Not late: t.html goes through mapInPandas, which ends late fetch")

@@ -49,6 +49,22 @@ def test_files_and_a_python_function(engine, tmp_path):
     assert read(engine.target).to_pydict() == {"site": ["A", None], "n": [None, 2]}
 
 
+def test_python_function_is_in_utc_on_any_machine(engine, tmp_path, monkeypatch):
+    monkeypatch.setitem(engine.spark.sparkContext.environment, "TZ", "EST5")
+    sql = "SELECT hour_of(TIMESTAMP '2026-01-01 23:30:00') AS given, hour(noon()) AS returned FROM t LIMIT 1"
+    functions = ["tests.steps:hour_of", "tests.steps:noon"]
+    publish(engine, Query(pins({"t": crawl(tmp_path / "t")}), sql, functions=functions))
+    assert read(engine.target).to_pylist() == [{"given": 23, "returned": 12}]
+
+
+def test_python_function_cannot_take_a_built_in_name(engine, tmp_path):
+    query = Query(
+        pins({"t": crawl(tmp_path / "t")}), "SELECT md5(url) FROM t", functions={"MD5": "tests.steps:site"}
+    )
+    with pytest.raises(JobError, match="Spark has a function 'MD5' of its own"):
+        publish(engine, query)
+
+
 @pytest.mark.parametrize("value", ["a", "a long value\nin two lines"])
 @pytest.mark.parametrize("fault", ["nope > 1", "id > > 1"])
 def test_error_points_at_its_place_in_the_sql(engine, tmp_path, value, fault):

@@ -37,6 +37,10 @@ def require_expression(spark: SparkSession, text: str) -> None:
         parser.parseExpression(text)
 
 
+def is_built_in(function: str) -> bool:
+    return bool(jvm.scala_object("analysis.FunctionRegistry").expressions().contains(function.lower()))
+
+
 def _parses(method: Node, text: str) -> bool:
     try:
         method(text)

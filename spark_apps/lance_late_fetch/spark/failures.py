@@ -21,6 +21,9 @@ _SQL_STATE = re.compile(r"SQLSTATE: (\w\w)")
 _FAULT_OF_THE_JOB = {"0A", "21", "22", "23", "42", "P0"}
 _LONGEST_MESSAGE = 1500
 _STAGE_FAILURE = re.compile(r"Job aborted due to stage failure: Task .*? executor \w+\): ")
+_STACK_FRAME = re.compile(r"\t+(at |\.\.\. \d+ more|Suppressed: )")
+#: It counts in a text that has the parameters' values. The carets below it are right.
+_RUN_TIME_POSITION = re.compile(r"(== SQL \(line \d+), position \d+")
 _HAS_QUALIFY = "4.2"
 _TOO_DEEP = (
     "The query is nested too deeply to plan. Split it into steps, use IN in place of a long chain of OR, or raise "
@@ -62,6 +65,11 @@ def _diagnose(error: PySparkException | Py4JJavaError, sql: str | None) -> LateF
         return JobError(
             f"Spark's Python lacks a package. Run `pip install {REQUIREMENTS}` there. {text.strip().splitlines()[-1]}"
         )
+    if "[SESSION_OR_CONTEXT_NOT_EXISTS]" in text:
+        return JobError(
+            'A worker has imported a module that needs a Spark session, as @udf("int") does to read its type. '
+            "Give such a type as an object, as in @udf(IntegerType())."
+        )
     if isinstance(error, AnalysisException):
         return JobError(f"Spark cannot run the query. {_about_the_query(error, sql)}")
     if "No FileSystem for scheme" in text or "S3AFileSystem not found" in text:
@@ -71,7 +79,8 @@ def _diagnose(error: PySparkException | Py4JJavaError, sql: str | None) -> LateF
     lines = [line for line in text.partition("JVM stacktrace")[0].strip().splitlines() if line.strip()]
     if isinstance(error, PythonException):
         return TransientError(f"A Python worker failed: {lines[-1]}")
-    message = _STAGE_FAILURE.sub("", "\n".join(line for line in lines if not line.startswith("\t")))
+    message = _STAGE_FAILURE.sub("", "\n".join(line for line in lines if not _STACK_FRAME.match(line)))
+    message = _RUN_TIME_POSITION.sub(r"\1", message)
     message = message.removesuffix("Driver stacktrace:").strip()[:_LONGEST_MESSAGE]
     state = _SQL_STATE.search(text)
     is_final = (

@@ -1,15 +1,18 @@
 """Lets SQL call the user's Python functions."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date, datetime
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
+import numpy as np
 from pyspark.sql import SparkSession, functions
 
 from lance_late_fetch import user_code
+from lance_late_fetch.catalyst import statement
 from lance_late_fetch.errors import JobError
 
 _SQL_TYPES = {
@@ -25,6 +28,11 @@ _SQL_TYPES = {
 
 def register_functions(spark: SparkSession, named: Mapping[str, str]) -> None:
     for name, reference in named.items():
+        if statement.is_built_in(name):
+            raise JobError(
+                f"Spark has a function {name!r} of its own, which the SQL may call in place of {reference}. "
+                f"Give yours another name, as in functions={{'my_{name}': {reference!r}}}."
+            )
         function = user_code.load(reference)
         if not hasattr(function, "returnType"):  # or else it is one of Spark's own UDFs
             returns = _return_type(function, reference)
@@ -32,7 +40,20 @@ def register_functions(spark: SparkSession, named: Mapping[str, str]) -> None:
             function = functions.udf(
                 _Checked(reference, returns), _sql_type(returns, reference), useArrow=False
             )
-        spark.udf.register(name, function)
+        with _workers_in_utc(spark):
+            spark.udf.register(name, function)
+
+
+@contextmanager
+def _workers_in_utc(spark: SparkSession) -> Iterator[None]:
+    """PySpark converts a function's timestamps in its worker's zone. A function keeps the environment that it is
+    registered with."""
+    context = spark.sparkContext
+    own, context.environment = context.environment, context.environment | {"TZ": "UTC"}
+    try:
+        yield
+    finally:
+        context.environment = own
 
 
 @dataclass
@@ -54,6 +75,10 @@ class _Checked:
     def _as(self, kind: Any, value: Any) -> Any:
         if value is None:
             return None
+        if isinstance(value, np.number | np.bool_ | np.ndarray) and value.dtype.kind not in "mM":
+            value = value.tolist()
+        if kind is datetime and hasattr(value, "to_pydatetime") and value.nanosecond == 0:
+            value = value.to_pydatetime()
         if get_origin(kind) is list and isinstance(value, list | tuple):
             return [self._as(_without_none(get_args(kind)[0]), item) for item in value]
         if (
