@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime
 from os import PathLike
+from typing import Any
 
 from airflow.sdk.exceptions import AirflowFailException
 from jinja2 import UndefinedError
@@ -16,7 +17,7 @@ from lance_late_fetch.spec.files import ABOUT_FILES, Files, is_parquet, parquet
 from lance_late_fetch.spec.pin import Pin, Since, parse_since
 from lance_late_fetch.spec.query import Input
 
-_HOW_TO_PIN = f"Pin a table with LanceSnapshotOperator, and pass that task's `.output`. {ABOUT_FILES}"
+HOW_TO_PIN = f"Pin a table with LanceSnapshotOperator, and pass that task's `.output`. {ABOUT_FILES}"
 _DATE_VARIABLES = ("'ds", "'ts", "'logical_date'", "'data_interval_")
 
 
@@ -52,6 +53,19 @@ def literal(value: object) -> object:
     return value
 
 
+def mapping(value: object, name: str) -> Mapping[str, Any]:
+    """Its error quotes nothing, because a delete's parameters must reach no log."""
+    with suppress(JobError):
+        value = {} if is_unset(value) else literal(value)
+    if not isinstance(value, Mapping):
+        raise JobError(f"{name} has rendered as a {type(value).__name__}. It must be a dict of plain values.")
+    return value
+
+
+def sources(value: object) -> dict[str, Input]:
+    return {name: source(given, f"source {name!r}") for name, given in mapping(value, "sources").items()}
+
+
 def source(value: object, name: str) -> Input:
     if isinstance(value, Files):
         return value.rendered()
@@ -66,23 +80,6 @@ def source(value: object, name: str) -> Input:
     )
 
 
-def require_pin_or_template(value: object, name: str) -> None:
-    """Refuses a URI while the DAG is parsed, also one with a template after its start."""
-    text = str(value).strip() if isinstance(value, str | PathLike) else None
-    is_uri = text is not None and ("{" not in text or (text[0] != "{" and not text.endswith("}")))
-    if text is not None and is_uri and not is_parquet(text):
-        raise ValueError(f"{name} is a bare URI, so a retry could read other data. {_HOW_TO_PIN}")
-
-
-@contextmanager
-def while_parsing() -> Iterator[None]:
-    """Surrounds the checks of what no template can change."""
-    try:
-        yield
-    except JobError as error:
-        raise ValueError(str(error)) from None
-
-
 def pin(value: object, name: str) -> Pin:
     with suppress(JobError):
         value = literal(value)  # from xcom_pull in Jinja
@@ -92,7 +89,7 @@ def pin(value: object, name: str) -> Pin:
             "done without running, or its XCom was deleted. Clear that task, so that it pins a version."
         )
     if not isinstance(value, Mapping) or not {"uri", "version"} <= value.keys():
-        raise JobError(f"{name} is not a pin, so a retry could read other data. {_HOW_TO_PIN}")
+        raise JobError(f"{name} is not a pin, so a retry could read other data. {HOW_TO_PIN}")
     return Pin.from_json(value)
 
 

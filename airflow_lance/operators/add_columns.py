@@ -5,7 +5,7 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from airflow_lance import templated
+from airflow_lance import arguments, templated
 from airflow_lance.operators.spark_job import LanceSparkJobOperator, pinned_uri
 from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.job import Job, Target
@@ -44,9 +44,10 @@ class LanceAddColumnsOperator(LanceSparkJobOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        templated.require_pin_or_template(source, "The source")
+        arguments.require_pin(source, "The source")
+        arguments.require_kinds(where=where, parameters=parameters, checks=checks)
         self.source = source
-        with templated.while_parsing():
+        with arguments.while_parsing():
             self.transform = checked_name(transform, "transform")
         self.where = where
         self.parameters = parameters
@@ -57,6 +58,11 @@ class LanceAddColumnsOperator(LanceSparkJobOperator):
     def build_job(self, context: Context) -> Job:
         pin = templated.pin(self.source, "the source")
         query = rows_for_new_columns(
-            pin, self.where, self.read_columns, self.transform, self.parameters or {}, self.trust_indexes
+            pin,
+            self.where,
+            self.read_columns,
+            self.transform,
+            templated.mapping(self.parameters, "parameters"),
+            self.trust_indexes,
         )
         return Job(query, Target(pin.table, AddColumns(), self.checks and self.checks.rendered()))

@@ -5,7 +5,7 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from airflow_lance import templated
+from airflow_lance import arguments, templated
 from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.spark_job import LanceSparkJobOperator, pinned_uri
 from lance_late_fetch.spec.checks import Checks
@@ -48,9 +48,9 @@ class LanceDeleteOperator(LanceSparkJobOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        arguments.require_sources(sources)
+        arguments.require_kinds(uri=uri, where=where, parameters=parameters, checks=checks)
         pinned = sources if isinstance(sources, Mapping) else {}
-        for name, source in pinned.items():
-            templated.require_pin_or_template(source, f"Source {name!r}")
         self.uri = uri
         self.where = where
         self.lance_conn_id = lance_conn_id
@@ -61,12 +61,13 @@ class LanceDeleteOperator(LanceSparkJobOperator):
         self.declare_tables(kwargs, reads=map(pinned_uri, pinned.values()), writes=[uri])
 
     def build_job(self, context: Context) -> Job:
-        sources = {
-            name: templated.source(given, f"source {name!r}") for name, given in (self.sources or {}).items()
-        }
+        sources, parameters = (
+            templated.sources(self.sources),
+            templated.mapping(self.parameters, "parameters"),
+        )
         table = LanceHook(self.lance_conn_id).table(self.uri)
         mode = Delete(templated.flag(self.allow_empty, "allow_empty"))
         return Job(
-            rows_to_delete(self.where, sources, self.parameters or {}, self.trust_indexes),
+            rows_to_delete(self.where, sources, parameters, self.trust_indexes),
             Target(table, mode, self.checks and self.checks.rendered()),
         )

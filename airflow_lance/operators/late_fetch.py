@@ -5,7 +5,7 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from airflow_lance import templated
+from airflow_lance import arguments, templated
 from airflow_lance.operators.query import LanceQueryOperator
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.modes import parse_mode
@@ -43,6 +43,7 @@ class LanceLateFetchSparkOperator(LanceQueryOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        arguments.require_kinds(replace_partition=replace_partition)
         ways = (bool(replace_partition), bool(dynamic_partitions), overwrite, incremental)
         if all(isinstance(way, bool) for way in ways) and ways.count(True) != 1:
             raise ValueError(
@@ -57,7 +58,7 @@ class LanceLateFetchSparkOperator(LanceQueryOperator):
 
     def build_job(self, context: Context) -> Job:
         mode = parse_mode(
-            self.replace_partition,
+            templated.mapping(self.replace_partition, "replace_partition"),
             templated.flag(self.overwrite, "overwrite"),
             templated.flag(self.incremental, "incremental"),
             None if templated.is_unset(self.series) else str(self.series),

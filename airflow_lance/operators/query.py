@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from airflow.sdk import XComArg
-
-from airflow_lance import templated
+from airflow_lance import arguments, templated
 from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.spark_job import LanceSparkJobOperator, pinned_uri
 from lance_late_fetch.spec.checks import Checks
@@ -71,25 +69,20 @@ class LanceQueryOperator(LanceSparkJobOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        # What no template can change is refused while the DAG is parsed.
-        for name, source in sources.items() if isinstance(sources, Mapping) else ():
-            templated.require_pin_or_template(source, f"Source {name!r}")
-        if not isinstance(sources, Mapping | XComArg) and "{" not in (
-            sources if isinstance(sources, str) else ""
-        ):
-            raise TypeError("sources names each table for the query, as in sources={'crawl': pin.output}.")
-        if isinstance(sources, Mapping) and not sources and not target_as:
+        arguments.require_sources(sources)
+        arguments.require_kinds(
+            sql=sql, target_uri=target_uri, checks=checks, parameters=parameters, new_table=new_table
+        )
+        if sources in (None, {}) and not target_as:
             raise ValueError("The job has no source. Name at least one, as in sources={'crawl': pin.output}.")
         if (sql is None) == (job is None):
             raise ValueError("Give exactly one of sql and job.")
         if callable(sql):
             raise TypeError('sql is a function. To build a DataFrame in Python, give job="module:function".')
-        with templated.while_parsing():
+        with arguments.while_parsing():
             self.functions = checked_functions(functions)
             self.job = job if job is None else checked_name(job, "job")
             self.transform = transform if transform is None else checked_name(transform, "transform")
-        if not isinstance(new_table, NewTable | None):
-            raise TypeError(f"new_table is a {type(new_table).__name__}. Give NewTable(schema=...).")
         self.sources = sources
         self.sql = sql
         self.read_columns = list(names(read_columns))
@@ -108,9 +101,9 @@ class LanceQueryOperator(LanceSparkJobOperator):
 
     def query(self) -> Query:
         return Query(
-            {name: templated.source(source, f"source {name!r}") for name, source in self.sources.items()},
+            templated.sources(self.sources),
             self.sql,
-            self.parameters or {},
+            templated.mapping(self.parameters, "parameters"),
             tuple(self.require_late),
             self.job,
             self.transform,

@@ -5,7 +5,7 @@ from typing import Any
 
 from airflow.sdk import Context
 
-from airflow_lance import templated
+from airflow_lance import arguments, templated
 from airflow_lance.hooks import LanceHook
 from airflow_lance.operators.spark_job import LanceSparkJobOperator
 from lance_late_fetch.spec.job import Job, revert_job
@@ -40,6 +40,7 @@ class LanceRevertOperator(LanceSparkJobOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        arguments.require_kinds(uri=uri, partition=partition)
         self.uri = uri
         self.partition = partition
         self.to_version = to_version
@@ -49,6 +50,7 @@ class LanceRevertOperator(LanceSparkJobOperator):
 
     def build_job(self, context: Context) -> Job:
         table = LanceHook(self.lance_conn_id).table(self.uri)
+        partition = templated.mapping(self.partition, "partition")
         return revert_job(
-            table, self.partition, parse_version(self.to_version), force=templated.flag(self.force, "force")
+            table, partition, parse_version(self.to_version), force=templated.flag(self.force, "force")
         )

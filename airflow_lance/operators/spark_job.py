@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from airflow.providers.apache.spark.operators.spark_submit import SparkSubmitOperator
@@ -48,6 +49,8 @@ class LanceSparkJobOperator(LancePublishingOperator, SparkSubmitOperator):
     ) -> None:
         if kwargs.get("application"):
             raise ValueError("This operator submits its own app, so it takes no `application`.")
+        if isinstance(files := kwargs.get("py_files"), list | tuple | Path):
+            kwargs["py_files"] = str(files) if isinstance(files, Path) else ",".join(map(str, files))
         super().__init__(name=name, **kwargs)
         self.trust_indexes = list(names(trust_indexes))
         self.staging_uri = staging_uri

@@ -128,6 +128,12 @@ def test_python_without_pylance(job, tmp_path, setting, message):
         ({"transform": len}, 'is a function.* "module:len"'),
         ({"sql": None, "job": "jobs.dedupe"}, "module:function"),
         ({"functions": {"size": len}}, "is a function"),
+        ({"functions": ["a:size", "b:SIZE"]}, "Two functions are named"),
+        ({"checks": {"min_rows": 1}}, r"checks=Checks\(min_rows=1\)"),
+        ({"replace_partition": "ds"}, "replace_partition is of type str"),
+        ({"parameters": ["ds"]}, "parameters is of type list"),
+        ({"sql": ["SELECT 1"]}, "sql is of type list"),
+        ({"source": LanceSnapshotOperator(task_id="pin", uri="t")}, "Give its `.output`"),
     ],
 )
 def test_mistake_is_refused_while_the_dag_is_parsed(job, options, message):
@@ -135,9 +141,23 @@ def test_mistake_is_refused_while_the_dag_is_parsed(job, options, message):
         job(**options)
 
 
-def test_job_without_sources_is_refused_while_the_dag_is_parsed():
-    with pytest.raises(ValueError, match="has no source"):
-        LanceLateFetchSparkOperator(task_id="t", sources={}, sql="SELECT 1", target_uri="x", overwrite=True)
+@pytest.mark.parametrize(
+    ("sources", "message"),
+    [({}, "has no source"), (LanceSnapshotOperator(task_id="pin", uri="t").output, "names each table")],
+    ids=["none", "a bare pin"],
+)
+def test_job_without_named_sources_is_refused_while_the_dag_is_parsed(sources, message):
+    with pytest.raises(ValueError, match=message):
+        LanceLateFetchSparkOperator(
+            task_id="t", sources=sources, sql="SELECT 1", target_uri="x", overwrite=True
+        )
+
+
+def test_dicts_may_be_rendered_as_text_and_py_files_be_a_list(job):
+    task = job(parameters="{'n': 1}", replace_partition='{"ds": "a"}', py_files=[Path("a.py"), "b.py"])
+    built = task.build_job(context())
+    assert (built.query.parameters, built.target.mode.partition) == ({"n": 1}, {"ds": "a"})
+    assert task.py_files == "a.py,b.py"
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ IN_THE_ENGINE = {
     "freshness": f"{DATA} table reading changes commit",
     "runner": f"{PLAIN} lance driver_protocol table reading commit modes freshness",
     "catalyst": f"{PLAIN} pyarrow pyspark py4j arrow reading",
-    "spark": f"{PLAIN} pyarrow pyspark py4j archive user_code supported driver_protocol arrow table reading changes writing loading commit modes runner catalyst",
+    "spark": f"{PLAIN} numpy pyarrow pyspark py4j archive user_code supported driver_protocol arrow table reading changes writing loading commit modes runner catalyst",
     "api": f"{PLAIN} pyarrow pyspark supported arrow table reading runner spark",
 }
 #: The same for the provider. Its own parts start with a dot.
@@ -42,6 +42,7 @@ IN_THE_PROVIDER = {
     "__init__": "",
     "provider_info": "",
     "store_options": PLAIN,
+    "arguments": f"{PLAIN} airflow .templated",
     "templated": f"{PLAIN} airflow jinja2 pydantic",
     "attempts": f"{PLAIN} airflow",
     "lineage": f"{PLAIN} table airflow openlineage",
@@ -50,7 +51,7 @@ IN_THE_PROVIDER = {
     "assets": f"{PLAIN} airflow .triggers",
     "launchers": f"{PLAIN} archive driver_protocol supported table airflow psutil",
     "report": f"{PLAIN} table commit airflow fastapi starlette jinja2 pydantic sqlalchemy .attempts",
-    "operators": f"{PLAIN} driver_protocol user_code table changes freshness maintenance runner airflow .assets .attempts .hooks .launchers .lineage .report .templated",
+    "operators": f"{PLAIN} driver_protocol user_code table changes freshness maintenance runner airflow .arguments .assets .attempts .hooks .launchers .lineage .report .templated",
     "plugin": "airflow .operators .report",
     "sensors": f"{PLAIN} airflow .operators .templated .triggers",
     "cli": f"{PLAIN} user_code table reading commit freshness maintenance runner click lance pyarrow .launchers .report",
