@@ -14,9 +14,8 @@ _NOTABLE_ROWS = 100_000
 _FANOUT = 2
 _MANY_FILES = 100
 _SMALL_FILE_BYTES = 8 << 20
-_ABOUT_NO_ROWS = (
-    "To fail such a run, give Checks(min_rows=1). To wait for the data, put a LanceRowsSensor before it."
-)
+_ABOUT_WAITING = "To wait for the data, put a LanceRowsSensor before it."
+_ABOUT_NO_ROWS = f"To fail such a run, give Checks(min_rows=1). {_ABOUT_WAITING}"
 
 
 def warnings(report: Report) -> list[str]:
@@ -31,9 +30,8 @@ def warnings(report: Report) -> list[str]:
     ]
     has_all_scans = len(scans) == len(report.sources.keys() - {report.target_as})
     if scans and has_all_scans and all(scan.is_complete and not scan.rows for scan in scans):
-        return [
-            f"No rows: the query read none from {', '.join(scan.source for scan in scans)}. {_ABOUT_NO_ROWS}"
-        ]
+        remedy = f"min_rows counts only its result. {_ABOUT_WAITING}" if receipt.rows else _ABOUT_NO_ROWS
+        return [f"No rows: the query read none from {', '.join(scan.source for scan in scans)}. {remedy}"]
     return [] if receipt.rows or receipt.skipped else [f"No rows: the result is empty. {_ABOUT_NO_ROWS}"]
 
 

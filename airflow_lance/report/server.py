@@ -82,8 +82,8 @@ def table(
         return _message(
             HTTPStatus.NOT_FOUND,
             "Nothing is known of this task's table yet",
-            "The page appears when a run of this task has ended and the table exists. For a staged job, open it from "
-            "the LanceReceiptOperator. `airflow-lance status URI --page FILE` makes it at any time.",
+            "The page appears when a try of this task has reached its table, and has ended. For a staged job, open it "
+            "from the LanceReceiptOperator. `airflow-lance status URI --page FILE` makes it at any time.",
             {"Open the task": links.task(run)},
         )
     newest = max(map(_parsed, values), key=lambda value: value["as_of"])

@@ -23,7 +23,7 @@ class Mark:
 FAILED = Mark("failed", "\N{MULTIPLICATION X}", "Its last try failed. Any rows are from before.")
 OUT_OF_DATE = Mark("out of date", "\N{CLOCKWISE OPEN CIRCLE ARROW}", "Rows that its run read have changed.")
 MISSING = Mark("missing", "?", "It has no rows and no run.")
-EMPTY = Mark("empty", "\N{EMPTY SET}", "Its run published no rows.")
+EMPTY = Mark("empty", "\N{EMPTY SET}", "It has a run, but no rows.")
 EDITED = Mark("edited", "*", "Its rows have changed since its run.")
 MARKS = (FAILED, OUT_OF_DATE, MISSING, EMPTY, EDITED)
 
@@ -63,7 +63,7 @@ def render_table(
         links,
         table=status,
         opened_from=opened_from,
-        days=days,
+        days=[(day, cell) for day, cell in days if cell.status.state is not State.MISSING],
         years=[(year, [*group]) for year, group in itertools.groupby(months, lambda month: month[0].year)][
             ::-1
         ],

@@ -71,6 +71,14 @@ def test_each_kind_of_day_is_marked_and_leads_to_its_run(tmp_path):
     assert cells()[::6] == [("2 rows", "first"), ("2 rows", "mended")]
 
 
+def test_stray_date_does_not_swamp_the_calendar(tmp_path):
+    store = Store.at(str(tmp_path / "t"))
+    for ds in ("1970-01-01", "2026-01-01", "2026-01-03"):
+        runs.published(store, "run", {"ds": ds})
+    assert (status := status_of(store)).having(State.MISSING) == [{"ds": "2026-01-02"}]
+    assert "<b>3</b>partitions" in render_table(status)
+
+
 def test_other_partitions_are_a_list_in_which_text_stays_text(tmp_path):
     store, markup = Store.at(str(tmp_path / "<i>t")), '"><script>alert(1)</script>'
     runs.published(store, markup, {"lang": markup})

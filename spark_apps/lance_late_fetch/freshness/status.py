@@ -34,6 +34,7 @@ Counts = Mapping[tuple[tuple[str, str | None], ...], int]
 
 _MOST_LISTED = 10 * MOST_PARTITIONS
 _RECENT_RUNS = 10
+_LONGEST_GAP_DAYS = 2 * 366
 
 
 def table_status(
@@ -194,11 +195,15 @@ def _status(
 
 
 def _with_gaps(listed: list[PartitionStatus]) -> list[PartitionStatus]:
-    """Adds the days that are missing between the first and the last."""
-    days = {day for each in listed if (day := day_of(each.partition))}
-    if not days or (max(days) - min(days)).days > _MOST_LISTED:
+    """Adds the days that are missing between two others. A very long gap comes of a stray date, and is left out."""
+    days = sorted(day for each in listed if (day := day_of(each.partition)))
+    if not days:
         return listed
     (column,) = listed[0].partition
-    every_day = (min(days) + timedelta(count) for count in range((max(days) - min(days)).days))
-    gaps = [PartitionStatus({column: str(day)}, 0, State.MISSING) for day in every_day if day not in days]
+    gaps = [
+        PartitionStatus({column: str(day + timedelta(count))}, 0, State.MISSING)
+        for day, following in itertools.pairwise(days)
+        if (following - day).days <= _LONGEST_GAP_DAYS
+        for count in range(1, (following - day).days)
+    ]
     return sorted([*listed, *gaps], key=lambda each: each.partition[column] or "")

@@ -17,7 +17,7 @@ class State(StrEnum):
     UNCHECKED = "unchecked"
     #: It has rows that no run has published as a partition.
     UNRECORDED = "unrecorded"
-    #: It has no rows and no run, and is a day between the first and the last, or a try for it has failed.
+    #: It has no rows and no run, and is a day between two others, or a try for it has failed.
     MISSING = "missing"
 
 
