@@ -31,12 +31,16 @@ class LanceOperator(BaseOperator):
         if arguments.get("outlets") is None:
             self.add_outlets(known_assets(writes))
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, _own_copy(value) if name in _WITH_NESTED_TEMPLATES else value)
-
     def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
         with failing_at_once():
-            return super().render_template(_own_copy(content), *args, **kwargs)
+            if not isinstance(content, _NESTED):
+                return super().render_template(content, *args, **kwargs)
+            # Airflow would render it in place, so runs in one process would see each other's values. It must not get
+            # the copy either: it skips an object whose id it has seen, and the id of a freed copy is used again.
+            rendered = copy.copy(content)
+            for name in content.template_fields:
+                setattr(rendered, name, self.render_template(getattr(content, name), *args, **kwargs))
+            return rendered
 
     def _set_xcomargs_dependencies(self) -> None:
         """Airflow renders a task's output inside Files, Checks and days, but would not wait for that task."""
@@ -46,13 +50,6 @@ class LanceOperator(BaseOperator):
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
         return self.lineage.to_openlineage()
-
-
-def _own_copy(value: Any) -> Any:
-    """Airflow renders nested templates in place, so runs in one process would see each other's values."""
-    if type(value) is dict:
-        return {key: _own_copy(each) for key, each in value.items()}
-    return copy.copy(value) if isinstance(value, _NESTED) else value
 
 
 def _nested_templates(value: Any) -> list[Any]:

@@ -20,10 +20,14 @@ from structlog.testing import capture_logs
 from airflow_lance.assets import lance_asset
 from airflow_lance.attempts import attempt_for
 from airflow_lance.operators import (
+    Checks,
     Exactly,
+    Files,
     LanceAddColumnsOperator,
+    LanceBackfillOperator,
     LanceLateFetchSparkOperator,
     LanceSnapshotOperator,
+    days,
 )
 from lance_late_fetch import driver_protocol
 from lance_late_fetch.errors import TransientError
@@ -217,6 +221,30 @@ def test_cleared_task_says_that_its_source_has_moved_on(job, spark_submit, tmp_p
             job(retries=2).execute(given)
         notes.append(" ".join(report_of(given).notes)[:50])
     assert notes == ["", "", "t has moved on since its pin, from version 1 to 2,"]
+
+
+def test_nested_templates_are_rendered_anew_for_each_run():
+    """Airflow skips an object whose id it has seen, and a freed object's id is used again."""
+    template = "{{ ds }}"
+    task = LanceBackfillOperator(
+        task_id="t",
+        sources={f"s{n}": Files(template, "json") for n in range(20)},
+        sql="SELECT 1",
+        parameters={"ds": template},
+        partitions={"ds": days(template, template)},
+        checks=Checks(predicates=[template]),
+        name="app",
+        target_uri="t",
+    )
+    for day in range(10, 30):
+        (own := task.prepare_for_execution()).render_template_fields({"ds": (ds := f"2026-01-{day}")})
+        rendered = [own.parameters["ds"], own.partitions["ds"].first, *own.checks.predicates]
+        assert {*rendered, *(files.uri for files in own.sources.values())} == {ds}
+
+
+def test_value_of_a_mapped_task_is_no_template(job):
+    expanded = {"text": "{{ 1 + 1 }}"}
+    assert job().render_template(expanded, {}, None, {id(expanded)}) == {"text": "{{ 1 + 1 }}"}
 
 
 def test_sql_file_and_templates_are_rendered(tmp_path):
