@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from os import PathLike
 from typing import Any
 
-from airflow.sdk import BaseOperator, XComArg
+from airflow.sdk import BaseOperator, ObjectStoragePath, XComArg
 from airflow.sdk.definitions.param import DagParam
 
 from airflow_lance.templated import HOW_TO_PIN
@@ -23,8 +23,8 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "replace_partition": (Mapping | None, "{'ds': '{{ ds }}'}"),
     "sources": (Mapping | None, "{'crawl': pin.output}"),
     "sql": (str | None, "'SELECT * FROM crawl'"),
-    "target_uri": (str | PathLike, "'s3://lake/best.lance'"),
-    "uri": (str | PathLike, "'s3://lake/best.lance'"),
+    "target_uri": (str | PathLike | ObjectStoragePath, "'s3://lake/best.lance'"),
+    "uri": (str | PathLike | ObjectStoragePath, "'s3://lake/best.lance'"),
     "where": (str | None, "'ds = :ds'"),
 }
 

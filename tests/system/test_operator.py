@@ -12,7 +12,7 @@ import lance
 import psutil
 import pytest
 from airflow.providers.apache.spark.hooks.spark_submit import SparkSubmitHook
-from airflow.sdk import DAG, Asset
+from airflow.sdk import DAG, Asset, ObjectStoragePath
 from airflow.sdk.exceptions import AirflowFailException
 from airflow.serialization.serialized_objects import DagSerialization
 from structlog.testing import capture_logs
@@ -155,6 +155,11 @@ def test_job_without_named_sources_is_refused_while_the_dag_is_parsed(sources, m
         LanceLateFetchSparkOperator(
             task_id="t", sources=sources, sql="SELECT 1", target_uri="x", overwrite=True
         )
+
+
+def test_target_may_be_airflows_own_path(job, tmp_path):
+    task = late_fetch(job().sources["t"], ObjectStoragePath(f"file://{tmp_path}/out"))
+    assert task.build_job(context()).target.table.uri == f"{tmp_path}/out"
 
 
 def test_dicts_may_be_rendered_as_text_and_py_files_be_a_list(job):
