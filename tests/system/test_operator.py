@@ -158,7 +158,10 @@ def test_job_without_named_sources_is_refused_while_the_dag_is_parsed(sources, m
 
 
 def test_target_may_be_airflows_own_path(job, tmp_path):
-    task = late_fetch(job().sources["t"], ObjectStoragePath(f"file://{tmp_path}/out"))
+    target = ObjectStoragePath(f"file://{tmp_path}/out")
+    task = LanceLateFetchSparkOperator(
+        task_id="t", sources=job().sources, sql="SELECT 1", target_uri=target, overwrite=True
+    )
     assert task.build_job(context()).target.table.uri == f"{tmp_path}/out"
 
 
