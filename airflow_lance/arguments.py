@@ -12,12 +12,10 @@ from airflow_lance.templated import HOW_TO_PIN
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.files import is_parquet
-from lance_late_fetch.spec.new_table import NewTable
 
-#: An argument's name → its type, and an example.
+#: A templated argument's name → its type, and an example.
 _KINDS: dict[str, tuple[Any, str]] = {
     "checks": (Checks | None, "Checks(min_rows=1)"),
-    "new_table": (NewTable | None, "NewTable(schema=...)"),
     "parameters": (Mapping | None, "{'ds': '{{ ds }}'}"),
     "partition": (Mapping, "{'ds': '{{ ds }}'}"),
     "replace_partition": (Mapping | None, "{'ds': '{{ ds }}'}"),

@@ -70,9 +70,7 @@ class LanceQueryOperator(LanceSparkJobOperator):
     ) -> None:
         super().__init__(**kwargs)
         arguments.require_sources(sources)
-        arguments.require_kinds(
-            sql=sql, target_uri=target_uri, checks=checks, parameters=parameters, new_table=new_table
-        )
+        arguments.require_kinds(sql=sql, target_uri=target_uri, checks=checks, parameters=parameters)
         if sources in (None, {}) and not target_as:
             raise ValueError("The job has no source. Name at least one, as in sources={'crawl': pin.output}.")
         if (sql is None) == (job is None):
@@ -83,6 +81,8 @@ class LanceQueryOperator(LanceSparkJobOperator):
             self.functions = checked_functions(functions)
             self.job = job if job is None else checked_name(job, "job")
             self.transform = transform if transform is None else checked_name(transform, "transform")
+        if not isinstance(new_table, NewTable | None):
+            raise TypeError(f"new_table is a {type(new_table).__name__}. Give NewTable(schema=...).")
         self.sources = sources
         self.sql = sql
         self.read_columns = list(names(read_columns))

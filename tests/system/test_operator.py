@@ -157,6 +157,11 @@ def test_job_without_named_sources_is_refused_while_the_dag_is_parsed(sources, m
         )
 
 
+def test_new_table_is_no_template(job):
+    with pytest.raises(TypeError, match="Give NewTable"):
+        job(new_table="{{ params.table }}")
+
+
 def test_target_may_be_airflows_own_path(job, tmp_path):
     target = ObjectStoragePath(f"file://{tmp_path}/out")
     task = LanceLateFetchSparkOperator(
