@@ -50,12 +50,15 @@ class Publisher:
                 "A staged job has no report yet. Give --report to `airflow-lance receipt`."
             )
         prepared = runner.before_submitting(job, credentials)
-        py_files = [
-            file.strip() for given in self.spark.py_files for file in given.split(",") if file.strip()
-        ]
         conf, store = carried_settings(self.spark.conf), store_at(self.staging)
         bundle = write_bundle(
-            store, self.staging, prepared or job, credentials, conf, py_files, has_work=bool(prepared)
+            store,
+            self.staging,
+            prepared or job,
+            credentials,
+            conf,
+            self.spark.py_files,
+            has_work=bool(prepared),
         )
         submit = [
             "spark-submit",

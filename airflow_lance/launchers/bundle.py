@@ -62,6 +62,7 @@ def write_bundle(
     has_work: bool = True,
 ) -> Bundle:
     """Writes a prepared job to a folder of its run, and deletes those of the same task from before a clear."""
+    py_files = [file.strip() for given in py_files for file in given.split(",") if file.strip()]
     attempt, own_files = job.attempt, [Path(file) for file in py_files if "://" not in file]
     for file in own_files:
         if not file.is_file():

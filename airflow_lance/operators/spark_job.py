@@ -108,7 +108,7 @@ class LanceSparkJobOperator(LancePublishingOperator, SparkSubmitOperator):
         if (prepared := runner.before_submitting(job, this.credentials)) is None:
             instance.xcom_push("return_value", {"skipped": job.why_nothing_ran})
             raise AirflowSkipException(job.why_nothing_ran)
-        py_files = list(filter(None, map(str.strip, (self.py_files or "").split(","))))
+        py_files = [self.py_files or ""]
         bundle = asdict(
             write_bundle(staging, str(self.staging_uri), prepared, this.credentials, conf, py_files)
         )
