@@ -1,6 +1,6 @@
 """Deduplicates a day as a Dataproc batch.
 
-The image needs Python 3.11 or later with pylance, pyarrow and NumPy. The service account must reach the lake.
+The image needs Python 3.11 or later with pylance, pyarrow, NumPy and pandas. The service account must reach the lake.
 """
 
 from datetime import UTC, datetime

@@ -1,6 +1,7 @@
 """Deduplicates a day on EMR Serverless.
 
-The application's image needs Python 3.11 or later with pylance, pyarrow and NumPy. The role must reach the lake.
+The application's image needs Python 3.11 or later with pylance, pyarrow, NumPy and pandas.
+The role must reach the lake.
 """
 
 from datetime import UTC, datetime

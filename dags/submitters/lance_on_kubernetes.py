@@ -1,7 +1,7 @@
 """Deduplicates a day through the Spark Operator for Kubernetes.
 
-The image needs Python 3.11 or later with pylance, pyarrow and NumPy. To fetch the bundle from `s3a://`, it also needs
-Hadoop's connector, `hadoop-aws` with its AWS SDK. The service account must reach the lake.
+The image needs Python 3.11 or later with pylance, pyarrow, NumPy and pandas. To fetch the bundle from `s3a://`,
+it also needs Hadoop's connector, `hadoop-aws` with its AWS SDK. The service account must reach the lake.
 """
 
 from datetime import UTC, datetime
