@@ -37,9 +37,9 @@ def hashed(monkeypatch):
     sizes = []
     computed = hash_cache.ColumnHashes._computed
 
-    def counting(self, addresses):
+    def counting(self, addresses, kinds):
         sizes.append(len(addresses))
-        return computed(self, addresses)
+        return computed(self, addresses, kinds)
 
     monkeypatch.setattr(hash_cache.ColumnHashes, "_computed", counting)
     return sizes
@@ -229,7 +229,7 @@ def test_maintenance_trims_the_cache_and_a_purge_deletes_it(pair, hashed):
     size = len(pair.side_files(layout.HASHES))
     pair.source.delete("id < 6")
     maintain(pair.store, compaction=None, keep_versions_for=timedelta(7), update_indexes=False)
-    assert len(pair.side_files(layout.HASHES)) == size - 2  # each of two tasks had hashed a part of that file
+    assert len(pair.side_files(layout.HASHES)) == size - 1
     hashed.clear()
     pair.run()
     assert hashed == []

@@ -57,7 +57,9 @@ class RowHasher:
     def __init__(self, columns: Sequence[HashedColumn], cache: Store) -> None:
         self._columns = columns
         self._cached = {
-            (at, lookup.address): ColumnHashes(lookup.table, lookup.column, _kind_for(column), cache)
+            (at, lookup.address): ColumnHashes(
+                lookup.table, lookup.column, [_kind_for(column, lookup.column)], cache
+            )
             for at, column in enumerate(columns)
             for lookup in column.output.lookups
         }
@@ -79,7 +81,7 @@ class RowHasher:
         if output.lookups:
             # A row has an address in at most one lookup, and the others give zeros.
             found = [
-                self._cached[at, each.address].at(addresses_of(batch[each.address]))
+                self._cached[at, each.address].at(addresses_of(batch[each.address]))[0]
                 for each in output.lookups
             ]
             return as_binary(np.bitwise_or.reduce(found))
@@ -104,9 +106,9 @@ def with_columns(batch: pa.RecordBatch, added: pa.Schema, arrays: Sequence[pa.Ar
     return pa.record_batch([*batch.columns, *arrays], schema=pa.schema([*batch.schema, *added]))
 
 
-def _kind_for(column: HashedColumn) -> HashKind:
+def _kind_for(column: HashedColumn, stored_as: str) -> HashKind:
     types = f"{column.output.field.type} as {column.kind}, open: {column.is_open}"
-    return HashKind(types, DIGEST_BYTES, column.digests)
+    return HashKind(types, DIGEST_BYTES, lambda taken: column.digests(taken[stored_as]))
 
 
 def _as_lance_stores(array: pa.Array) -> pa.Array:

@@ -1,6 +1,6 @@
 """The worker's side of a scan: the columns that a plan needs, in the types that Spark has."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property, partial
@@ -15,10 +15,13 @@ from lance_late_fetch.arrow.types import fixed_width, is_nanosecond, is_text, pl
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.addresses import ADDRESS, addresses_of, within
 from lance_late_fetch.reading.fetch import fetch_batches
+from lance_late_fetch.reading.hash_cache import has_lasting_files
+from lance_late_fetch.reading.kept_measures import KeptMeasures, Measure
 from lance_late_fetch.reading.row_files import RowFiles
 from lance_late_fetch.reading.source import Column, Table
 from lance_late_fetch.spec.values import size_text
 from lance_late_fetch.table.fragments import fragment_at
+from lance_late_fetch.table.store import Store
 
 _BYTES_PER_BATCH_IN_SPARK = 8 << 20
 _BATCH_ROWS = 16_384
@@ -59,6 +62,10 @@ _FORM_TYPES = {
     Form.FILE_LENGTH: pa.int64(),
 }
 _DIGESTS = {Form.MD5: "md5(`{}`)", Form.SHA256: "encode(sha256(`{}`), 'hex')"}
+#: The forms that the cache of hashes keeps, with their bytes there.
+_KEPT_BYTES = {Form.MD5: 16, Form.SHA256: 32, Form.CHARACTERS: 4, Form.BYTES: 4}
+#: Arrays by a column's name and a form's.
+_Measured = Mapping[tuple[str, str], pa.Array]
 
 
 @dataclass(frozen=True)
@@ -110,6 +117,8 @@ class Scan:
     ignored_indexes: tuple[str, ...] | None = None
     #: The only fragments that may pass the filter, if that is known.
     fragment_ids: tuple[int, ...] | None = None
+    #: The table beside which the digests and lengths of heavy values are kept.
+    hashes_in: Store | None = None
 
     @property
     def schema(self) -> pa.Schema:
@@ -120,24 +129,47 @@ class Scan:
         if self.table.follows_takedowns:
             scan = replace(self, table=self.table.without_listed_rows())
         with self.table.store.access("read"):
-            yield from scan._read(task, tally)
+            kept = scan._kept_measures()
+        try:
+            with self.table.store.access("read"):
+                yield from scan._read(task, tally, kept)
+        finally:
+            for measures in kept.values():
+                measures.save()
 
-    def _read(self, task: int, tally: Tally) -> Iterator[pa.RecordBatch]:
+    def _read(self, task: int, tally: Tally, kept: Mapping[str, KeptMeasures]) -> Iterator[pa.RecordBatch]:
         heavy = {c.column.name for c in self.columns if c.column and c.is_read_by_address}
         light = sorted({c.column.name for c in self.columns if c.column} - heavy)
-        readers = [self.table.reader(name, self._digests(name)) for name in sorted(heavy)]
+        readers = [
+            self.table.reader(name, _derived(name, self._forms_of(name)))
+            for name in sorted(heavy - kept.keys())
+        ]
         left = self.limit
         for batch in self._visible_batches(task, light, tally):
             batch = batch.slice(0, left)
+            measured = _measured(kept, batch)
             if readers:
                 addresses = addresses_of(batch[ADDRESS])
                 for part, taken in fetch_batches([(reader, addresses) for reader in readers]):
                     values = {name: array for arrays in taken for name, array in arrays.items()}
-                    yield from self._portions(self._shape(batch[part], values))
+                    in_part = {key: array[part] for key, array in measured.items()}
+                    yield from self._portions(self._shape(batch[part], values, in_part))
             else:
-                yield from self._portions(self._shape(batch, {}))
+                yield from self._portions(self._shape(batch, {}, measured))
             if left is not None and not (left := left - batch.num_rows):
                 return
+
+    def _kept_measures(self) -> dict[str, KeptMeasures]:
+        """Returns those of each heavy column whose values the scan needs for nothing else."""
+        if self.hashes_in is None or not has_lasting_files(self.table):
+            return {}
+        kept = {}
+        for name, column in {c.column.name: c.column for c in self.columns if c.column}.items():
+            forms = self._forms_of(name) - {Form.IS_NULL}
+            if column.is_heavy and forms and forms <= _KEPT_BYTES.keys():
+                measures = [_measure(form, column) for form in forms]
+                kept[name] = KeptMeasures(self.table, name, measures, self.hashes_in)
+        return kept
 
     def _portions(self, batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         """Splits a batch that is too large for Spark, where each task of an executor holds one in the same JVM."""
@@ -159,12 +191,8 @@ class Scan:
                 "its length, md5 and sha2 (256) need no such memory."
             )
 
-    def _digests(self, name: str) -> dict[str, str]:
-        return {
-            _digest_name(name, c.form): _DIGESTS[c.form].format(name)
-            for c in self.columns
-            if c.column and c.column.name == name and c.form in _DIGESTS
-        }
+    def _forms_of(self, name: str) -> set[Form]:
+        return {c.form for c in self.columns if c.column and c.column.name == name}
 
     def _visible_batches(self, task: int, columns: list[str], tally: Tally) -> Iterator[pa.RecordBatch]:
         hidden = self.table.hidden
@@ -233,16 +261,18 @@ class Scan:
             count = int(counts[index])
             yield int(ids[index]), int(piece - ends[index]) + count, count
 
-    def _shape(self, light: pa.RecordBatch, heavy: dict[str, pa.Array]) -> pa.RecordBatch:
+    def _shape(
+        self, light: pa.RecordBatch, heavy: dict[str, pa.Array], measured: _Measured
+    ) -> pa.RecordBatch:
         values = {**dict(zip(light.schema.names, light.columns, strict=True)), **heavy}
         arrays = []
         for wanted in self.columns:
             if wanted.column is None:
                 arrays.append(self._about_rows(wanted.form, light[ADDRESS]))
-            elif wanted.form in _DIGESTS:
-                arrays.append(values[_digest_name(wanted.column.name, wanted.form)].cast(pa.string()))
+            elif (wanted.column.name, wanted.form.value) in measured:
+                arrays.append(measured[wanted.column.name, wanted.form.value])
             else:
-                arrays.append(_for_spark(values[wanted.column.name], wanted, wanted.column))
+                arrays.append(_in_form(wanted.form, wanted.column, values))
         return pa.record_batch(arrays, schema=self.schema)
 
     def _about_rows(self, form: Form, addresses: pa.Array) -> pa.Array:
@@ -275,6 +305,31 @@ def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             size = 0
     if rows:
         yield pa.concat_batches(pending)
+
+
+def _measure(form: Form, column: Column) -> Measure:
+    compute = partial(_in_form, form, column)
+    return Measure(form.value, _FORM_TYPES[form], _KEPT_BYTES[form], compute, _derived(column.name, [form]))
+
+
+def _measured(kept: Mapping[str, KeptMeasures], batch: pa.RecordBatch) -> _Measured:
+    measured: dict[tuple[str, str], pa.Array] = {}
+    for column, measures in kept.items():
+        arrays, is_null = measures.at(addresses_of(batch[ADDRESS]))
+        measured |= {(column, form): array for form, array in arrays.items()}
+        measured[column, Form.IS_NULL.value] = is_null
+    return measured
+
+
+def _in_form(form: Form, column: Column, values: Mapping[str, pa.Array]) -> pa.Array:
+    if form in _DIGESTS:
+        return values[_digest_name(column.name, form)].cast(pa.string())
+    return _for_spark(values[column.name], ScanColumn(form, column), column)
+
+
+def _derived(column: str, forms: Iterable[Form]) -> dict[str, str]:
+    """Returns the expressions by which Lance computes the digests among some forms."""
+    return {_digest_name(column, form): _DIGESTS[form].format(column) for form in forms if form in _DIGESTS}
 
 
 def _digest_name(column: str, form: Form) -> str:

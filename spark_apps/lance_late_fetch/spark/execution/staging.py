@@ -51,6 +51,7 @@ from lance_late_fetch.spec.job import PreparedJob
 from lance_late_fetch.spec.measurements import Stage
 from lance_late_fetch.spec.reads import Reads, Selection
 from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.table.store import Store
 from lance_late_fetch.takedowns.guard import TakedownGuard
 from lance_late_fetch.writing.destination import Destination
 from lance_late_fetch.writing.scratch import scratch_table
@@ -80,7 +81,7 @@ class SparkStaging:
         self._started = started
         self._figures_path = figures_path
         self._spark = inputs.frame.sparkSession
-        self._plan = _planned(job, inputs)
+        self._plan = _planned(job, inputs, self.target)
         self.sources = {
             source.name: source.table for source in inputs.sources if source.name not in inputs.listings
         }
@@ -373,7 +374,7 @@ def _transform_of(job: PreparedJob, inputs: Inputs, result: pa.Schema) -> Transf
     )
 
 
-def _planned(job: PreparedJob, inputs: Inputs) -> Plan:
+def _planned(job: PreparedJob, inputs: Inputs, target: Store) -> Plan:
     query = job.query
     checks = job.target.checks
     first = next(iter(inputs.stand_ins.values()), None)
@@ -381,7 +382,10 @@ def _planned(job: PreparedJob, inputs: Inputs) -> Plan:
     if counts_fanout and first is None:
         raise JobError("max_fanout counts rows per row of the first Lance source, and this job has none.")
     rows_of = first if query.transform or counts_fanout else None
-    plan = plan_frame(inputs.frame, inputs.stand_ins, query.require_late, query.trust_indexes, rows_of)
+    hashes_in = None if query.is_withheld else target  # what a takedown or a delete has read leaves no trace
+    plan = plan_frame(
+        inputs.frame, inputs.stand_ins, query.require_late, query.trust_indexes, rows_of, hashes_in
+    )
     if counts_fanout and first is not None and ROW not in plan.light.columns:
         raise JobError(
             f"max_fanout follows the rows of {first.name}. Keep one of its columns in the result, as it is."

@@ -29,6 +29,7 @@ from lance_late_fetch.spec.explanation import Explanation, ScanSummary
 from lance_late_fetch.spec.reads import Selection
 from lance_late_fetch.table.columns import find_name, require_distinct
 from lance_late_fetch.table.own_columns import unmarked
+from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.file_versions import version_for_new_table
 from lance_late_fetch.writing.splice import SETTING
 from lance_late_fetch.writing.splice.plan import plan_splices
@@ -122,12 +123,15 @@ def plan_frame(
     require_late: Sequence[str] = (),
     trust_indexes: Sequence[str] = (),
     rows_of: Source | None = None,
+    hashes_in: Store | None = None,
 ) -> Plan:
     require_distinct(frame.columns)
     scanned = ScanCounters(frame.sparkSession)
     sources = {source.name: source for source in stand_ins.values()}
     _require_indexes(trust_indexes, sources)
-    build = partial(build_scan, frame.sparkSession, counters=scanned, trust_indexes=trust_indexes)
+    build = partial(
+        build_scan, frame.sparkSession, counters=scanned, trust_indexes=trust_indexes, hashes_in=hashes_in
+    )
     most_rows = []
 
     def build_and_count(need: Need) -> tuple[DataFrame, int]:

@@ -21,6 +21,7 @@ from lance_late_fetch.spark.tasks.shipping import shipped
 from lance_late_fetch.spark.tasks.sizing import cores, largest_row, task_count
 from lance_late_fetch.spark.tasks.task_counters import ScanCounters
 from lance_late_fetch.spark.tasks.workers import ScanTask, spread
+from lance_late_fetch.table.store import Store
 
 _ROW_OVERHEAD_BYTES = 16
 _DERIVED_BYTES = 32
@@ -29,7 +30,11 @@ _SMALLEST_PIECE_BYTES = 32 << 20
 
 
 def build_scan(
-    spark: SparkSession, need: Need, counters: ScanCounters | None = None, trust_indexes: Sequence[str] = ()
+    spark: SparkSession,
+    need: Need,
+    counters: ScanCounters | None = None,
+    trust_indexes: Sequence[str] = (),
+    hashes_in: Store | None = None,
 ) -> tuple[DataFrame, int, int]:
     """Returns the scan, and how many bytes and rows it hands to Spark at most."""
     for wanted in need.columns:
@@ -58,11 +63,13 @@ def build_scan(
         largest_row(spark),
         tuple(source.untrusted_indexes(trust_indexes)) if need.filters and trust_indexes else None,
         None if kept is None else tuple(kept),
+        hashes_in,
     )
     recorders = None
     if counters:
         recorders = counters.recorders(source.name, need.filters, need.limit, tasks)
-    task = shipped(ScanTask(scan, recorders), source.table.secrets)
+    secrets = [*source.table.secrets, *(hashes_in.secrets if hashes_in else ())]
+    task = shipped(ScanTask(scan, recorders), secrets)
     schema = from_arrow_schema(scan.schema, prefer_timestamp_ntz=True)
     handed = sum(
         c.column.width if c.column and c.form is Form.VALUE else _DERIVED_BYTES for c in scan.columns
