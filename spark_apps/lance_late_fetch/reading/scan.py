@@ -130,12 +130,11 @@ class Scan:
             scan = replace(self, table=self.table.without_listed_rows())
         with self.table.store.access("read"):
             kept = scan._kept_measures()
-        try:
-            with self.table.store.access("read"):
+            try:
                 yield from scan._read(task, tally, kept)
-        finally:
-            for measures in kept.values():
-                measures.save()
+            finally:
+                for measures in kept.values():
+                    measures.save()
 
     def _read(self, task: int, tally: Tally, kept: Mapping[str, KeptMeasures]) -> Iterator[pa.RecordBatch]:
         heavy = {c.column.name for c in self.columns if c.column and c.is_read_by_address}
