@@ -28,7 +28,8 @@ _ENVIRONMENT = {
     "SCARF_NO_ANALYTICS": "true",
     "LANCE_LOG": "error",
     "PYSPARK_PYTHON": sys.executable,
-    "PYTHONPATH": str(ROOT),
+    # It is this checkout's engine that is timed, even if another is installed.
+    "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "spark_apps")]),
     "SPARK_LOCAL_IP": "127.0.0.1",
 }
 
