@@ -1,7 +1,7 @@
 """Times the product against the other ways. docs/contributing/benchmarks.md has the method."""
 
 import contextlib
-import statistics
+import shutil
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -10,15 +10,14 @@ import click
 import lance
 import numpy as np
 
-from benchmarks import data, jobs, slow_s3
+from benchmarks import answers, data, jobs, slow_s3
+from benchmarks.figures import Figures, header, row
 from benchmarks.processes import wait_for_class_archive
-from benchmarks.runner import WAYS, run_trial
+from benchmarks.runner import SPARK_WAYS, WAYS, peers_python_option, run_trial
 from benchmarks.trial import Trial
+from lance_late_fetch.table import layout
 
 _PARQUET_WAYS = {"eager_parquet", "semi_join"}
-_HEADER = "| Job | Way | Job, s | With start, s | Shuffled, MB | Spilled, MB | Memory, MB | Worker, MB |"
-
-Figures = dict[str, float]
 
 
 @click.command()
@@ -35,6 +34,7 @@ Figures = dict[str, float]
 )
 @click.option("--pages", multiple=True, type=Path, default=data.DEBIAN_PAGES, help="Folders of HTML.")
 @click.option("--folder", type=Path, default=data.FOLDER, help="Keeps the tables.")
+@peers_python_option
 def main(
     gb: float,
     job_names: tuple[str, ...],
@@ -45,31 +45,34 @@ def main(
     s3_latency_ms: float | None,
     pages: tuple[Path, ...],
     folder: Path,
+    peers_python: str,
 ) -> None:
     wait_for_class_archive()
     on_s3 = s3_latency_ms is not None
     # pip's Spark cannot read Parquet from S3.
     ways = ways or tuple(way for way in WAYS if not (on_s3 and way in _PARQUET_WAYS))
-    header = _HEADER + (" Requests | Read, MB |" if on_s3 else "")
-    click.echo(f"{header}\n{'|---' * (header.count('|') - 1)}|")
+    with_spark_ways = any(way in SPARK_WAYS for way in ways)
+    click.echo(header(on_s3))
     for name in job_names or jobs.JOBS:
-        tables = data.tables(folder, jobs.JOBS[name].table, gb, pages, fragments)
+        tables = data.tables(folder, jobs.JOBS[name].table, gb, pages, fragments, with_spark_ways)
         if _PARQUET_WAYS & set(ways) and not (tables / "t.parquet").exists():
             data.write_parquet(tables)
         # The ways take turns, so that a slow minute falls on all of them.
         turns = [way for turn in range(rounds) for way in ways if turn == 0 or way not in once]
         if not jobs.JOBS[name].best_per:  # with no keys to find first, a semi-join is eager Parquet
             turns = [way for way in turns if way != "semi_join"]
-        for way, trials in _compare(name, turns, tables, gb * 1e9, s3_latency_ms).items():
-            click.echo(_row(name, way, trials))
+        for way, trials in _compare(name, turns, tables, gb * 1e9, s3_latency_ms, peers_python).items():
+            click.echo(row(name, way, trials))
 
 
 def _compare(
-    name: str, turns: list[str], tables: Path, size: float, latency_ms: float | None
+    name: str, turns: list[str], tables: Path, size: float, latency_ms: float | None, peers_python: str
 ) -> dict[str, list[Figures]]:
     job, figures = jobs.JOBS[name], defaultdict(list)
-    expected, row_bytes = jobs.winners(job, tables), size / lance.dataset(tables / "t.lance").count_rows()
-    for way in turns:
+    expected = answers.winners(job, tables)
+    row_bytes = size / lance.dataset(tables / "t.lance").count_rows()
+
+    def run_and_check(way: str) -> Figures:
         with contextlib.ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=tables.parent))
             s3 = (
@@ -81,28 +84,26 @@ def _compare(
             target = f"{root}/{Path(scratch).name}/result"
             trial = Trial(way, name, f"{root}/{tables.name}", options, size, row_bytes, scratch, target)
             np.save(trial.winners_file, expected)
-            measured = run_trial(trial)
+            measured = run_trial(trial, peers_python)
             if s3:
                 measured["requests"] = len(s3.requests)
                 measured["read"] = sum(request.bytes_read for request in s3.requests)
-            figures[way].append(measured)
-            jobs.check(job, tables, Path(scratch, "result"), expected)
-        click.echo(_row(name, way, figures[way][-1:]), err=True)
+            answers.check(job, way, tables, Path(scratch, "result"), expected)
+        return measured
+
+    for way in turns:
+        _forget_earlier_runs(tables)
+        if job.is_second_run and way == "product":  # no other way keeps anything
+            run_and_check(way)
+        figures[way].append(run_and_check(way))
+        click.echo(row(name, way, figures[way][-1:]), err=True)
     return figures
 
 
-def _row(job: str, way: str, trials: list[Figures]) -> str:
-    def median(key: str) -> float:
-        return statistics.median(trial[key] for trial in trials)
-
-    def spread(key: str) -> str:
-        return f"{median(key):.1f} ({min(t[key] for t in trials):.1f} to {max(t[key] for t in trials):.1f})"
-
-    cells = [job, way, spread("job"), spread("whole"), f"{median('shuffled') / 1e6:,.1f}"]
-    cells += [f"{median(key) / 1e6:,.0f}" for key in ("spilled", "memory", "worker")]
-    if "requests" in trials[0]:
-        cells += [f"{median('requests'):,.0f}", f"{median('read') / 1e6:,.0f}"]
-    return f"| {' | '.join(cells)} |"
+def _forget_earlier_runs(tables: Path) -> None:
+    """Removes the side files of the sources, where the product keeps the hashes of their values."""
+    for side_files in list(tables.glob(f"*.lance/{layout.FOLDER}")):
+        shutil.rmtree(side_files)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Draws the first table of docs/benchmarks.md: `python -m benchmarks.chart`."""
+"""Draws the first table of docs/benchmarks.md, with a bar for each of its rows: `python -m benchmarks.chart`."""
 
 import re
 from pathlib import Path
@@ -6,13 +6,14 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 _DOCS = Path(__file__).parents[1] / "docs"
+_INCHES_PER_BAR = 0.3
 
 
 def main() -> None:
     table = re.findall(r"(?:^\|.*\n)+", (_DOCS / "benchmarks.md").read_text(), re.MULTILINE)[0]
     cells = [line.strip("|").split("|") for line in table.splitlines()[2:]]
     seconds = {row[0].strip(" *"): float(row[1].split()[0]) for row in cells}
-    figure = Figure(figsize=(7, 3), layout="constrained")
+    figure = Figure(figsize=(7, 0.9 + _INCHES_PER_BAR * len(seconds)), layout="constrained")
     axes = figure.subplots()
     colours = ["#d9541e" if way == "This product" else "#9aa5b1" for way in seconds]
     axes.bar_label(axes.barh(list(seconds), list(seconds.values()), color=colours), fmt="%.0f s", padding=3)

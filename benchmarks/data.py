@@ -25,17 +25,29 @@ _BATCH_BYTES = 32_000_000
 _FRAGMENT_BYTES = 256_000_000
 _IMAGE_BYTES = 200_000
 _DIMENSIONS = 768
-_DISK_PER_BYTE = {"crawl": 1.0, "images": 3, "embeddings": 5}  # both copies, a shuffle and a result
+#: The table, a result, and what the way spills.
+_DISK_PER_BYTE = {"crawl": 0.3, "images": 1.5, "embeddings": 3}
+#: The other Spark ways also need the copy in Parquet, and shuffle heavy values.
+_DISK_PER_BYTE_WITH_SPARK_WAYS = {"crawl": 1.0, "images": 3, "embeddings": 5}
 
 Values = Callable[[np.random.Generator, int], pa.Array]
 
 
-def tables(root: Path, kind: str, gb: float, pages: tuple[Path, ...], fragments: int | None = None) -> Path:
+def tables(
+    root: Path,
+    kind: str,
+    gb: float,
+    pages: tuple[Path, ...],
+    fragments: int | None = None,
+    with_spark_ways: bool = False,
+) -> Path:
     """Returns the folder with a table and its labels, and writes them if they are missing."""
     folder = root.absolute() / f"{kind}-{gb:g}-{fragments or 'default'}"
     if not (folder / "skewed.parquet").exists():
         root.mkdir(parents=True, exist_ok=True)
-        if shutil.disk_usage(root).free < (needed := gb * 1e9 * _DISK_PER_BYTE[kind]):
+        disk_per_byte = _DISK_PER_BYTE_WITH_SPARK_WAYS if with_spark_ways else _DISK_PER_BYTE
+        needed = gb * 1e9 * disk_per_byte[kind]
+        if shutil.disk_usage(root).free < needed:
             raise click.ClickException(
                 f"{root} needs {needed / 1e9:.0f} GB free. Use --folder, or fewer --gb."
             )

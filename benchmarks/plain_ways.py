@@ -1,4 +1,4 @@
-"""The ways that need no Spark."""
+"""The ways of pylance and Daft, which need no Spark."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import pyarrow as pa
 from lance.fragment import FragmentMetadata, write_fragments
 from numpy.typing import NDArray
 
-from benchmarks.jobs import JOBS, Job
+from benchmarks.jobs import JOBS, LARGE_JOINS, SHUFFLE_SEED, Job
 from benchmarks.trial import Trial
 
 _BATCH_BYTES = 8_000_000
@@ -57,7 +57,20 @@ def with_daft(job: Job, trial: Trial) -> None:
         scored = table().select("id", "score", key.alias("key")).collect()
         best = scored.groupby("key").max("score").join(scored, on=["key", "score"]).select("id").collect()
         result = result.join(best, on="id", how="semi")
-    (result.sort("score") if job.is_shuffle else result).write_lance(trial.target)
+    if job.is_shuffle:
+        # This is faster than its `shuffle`, which sorts too.
+        result = result.sort(daft.col("id").hash(seed=SHUFFLE_SEED))
+    result.write_lance(trial.target)
+
+
+def large_join_with_daft(trial: Trial) -> None:
+    import daft
+
+    result = daft.read_lance(f"{trial.data}/a.lance").join(daft.read_lance(f"{trial.data}/b.lance"), on="k")
+    if trial.job == "aggregate":
+        total = (daft.col("x") + daft.col("y")).sum()
+        result = result.agg(daft.col("k").count().alias("matches"), total.alias("total"))
+    result.write_lance(trial.target)
 
 
 def main() -> None:
@@ -65,7 +78,12 @@ def main() -> None:
     if trial.way == "daft":
         import daft  # noqa: F401  Its import is its start, and is not timed as part of the job.
     start = time.perf_counter()
-    {"copy": copy_known_rows, "daft": with_daft}[trial.way](JOBS[trial.job], trial)
+    if trial.job in LARGE_JOINS:
+        large_join_with_daft(trial)
+    elif trial.way == "daft":
+        with_daft(JOBS[trial.job], trial)
+    else:
+        copy_known_rows(JOBS[trial.job], trial)
     trial.report(time.perf_counter() - start)
 
 

@@ -15,7 +15,7 @@ from lance.fragment import write_fragments
 from pyspark.sql import DataFrame, Row, SparkSession, functions
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 
-from benchmarks.jobs import JOBS, Job
+from benchmarks.jobs import JOBS, SHUFFLE_ORDER, Job
 from benchmarks.trial import Trial
 from lance_late_fetch.arrow.types import spark_type
 from lance_late_fetch.catalyst.metrics import stages
@@ -115,7 +115,9 @@ def recipe(spark: SparkSession, job: Job, trial: Trial) -> None:
         placed.rdd.mapPartitions(take), light.drop("_rowaddr").schema.add(heavy), verifySchema=False
     )
     # The recipe orders rows by address, so a global order takes a sort afterwards.
-    write_lance(result.persist().sort("score") if job.is_shuffle else result, trial.target)
+    if job.is_shuffle:
+        result = result.persist().sort(functions.expr(SHUFFLE_ORDER))
+    write_lance(result, trial.target)
 
 
 def batch_rows(trial: Trial) -> int:
