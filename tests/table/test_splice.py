@@ -13,9 +13,10 @@ import pytest
 from lance_late_fetch.arrow.cast import one_array, same_values
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.addresses import NO_ROW
+from lance_late_fetch.reading.byte_ranges import read_ranges
 from lance_late_fetch.reading.page_index import DataFiles, read_pages
 from lance_late_fetch.table.store import Store
-from lance_late_fetch.writing.splice import column_writer, fsst
+from lance_late_fetch.writing.splice import column_writer, fsst, source_rows
 from lance_late_fetch.writing.splice.source_rows import SourceRows
 from tests.support.fuzz_pages import fuzz
 from tests.support.splicing import addresses_in, copied_share, copy, text, vectors, with_overlay
@@ -127,6 +128,35 @@ def test_each_kind_is_copied_and_survives_compaction(tmp_path, column):
     )
 
 
+@pytest.mark.parametrize("column", ["vectors", "bytes"])
+def test_shuffled_rows_are_read_through_a_bounded_buffer(store, monkeypatch, column):
+    chance = random.Random(0)
+    values = COLUMNS[column](chance)
+    values = values.take([None if n % 7 == 0 and n > len(values) / 2 else n for n in range(len(values))])
+    source = lance.write_dataset(
+        pa.table({"v": values}), store.uri, max_rows_per_file=len(values) // 3, storage_options=store.options
+    )
+    rows = chance.choices(range(len(values)), k=len(values))
+    addresses = np.where(np.arange(len(rows)) % 50 == 0, NO_ROW, addresses_in(source)[rows])
+    buffers = []
+
+    def read_and_note(wanted):
+        assert all((np.diff(ranges.starts) > 0).all() for ranges in wanted)
+        buffers.append(read_ranges(wanted))
+        return buffers[-1]
+
+    monkeypatch.setattr(column_writer, "_PAGE_BYTES", 200_000)
+    monkeypatch.setattr(source_rows, "_BUFFER_BYTES", 1_000_000)
+    monkeypatch.setattr(source_rows, "read_ranges", read_and_note)
+    result, staged = copy(store, addresses, store.beside(f"{store.uri}-target"))
+    assert same_values(
+        one_array(result.to_table()["v"]), values.take(pa.array(rows, mask=addresses == NO_ROW))
+    )
+    assert copied_share(staged) > 0.9
+    assert 3 <= len(buffers) <= 5
+    assert max(each.nbytes for each in buffers) < 1_050_000
+
+
 def test_ranges_on_a_store_are_merged(tmp_path, proxy, proxied):
     values, target = COLUMNS["zstd text"](random.Random(0)), proxied.beside(f"{proxied.uri}-target")
     source = lance.write_dataset(pa.table({"v": values}), proxied.uri, storage_options=proxied.options)
@@ -188,7 +218,7 @@ def test_fsst_escapes_are_told_from_symbols():
         2312, b"\0"
     )
     blanked, size = fsst.blank_unused_symbols(
-        table, bytes([255, 255, 0, 255, 1, 255, 255, 255, 2]), np.array([9])
+        table, np.uint8([255, 255, 0, 255, 1, 255, 255, 255, 2]), np.array([9])
     )
     assert (blanked[8:32], size) == (b"one".ljust(24, b"\0"), 7)
 
@@ -241,8 +271,9 @@ def test_difference_in_the_rows_read_back_fails_the_run(tmp_path, monkeypatch, r
 
     def with_a_neighbour(self, rows):
         values = real(self, rows)
-        values[row] = values[1]
-        return values
+        order = np.arange(len(values))
+        order[row] = 1
+        return values.take(order)
 
     monkeypatch.setattr(SourceRows, "values", with_a_neighbour)
     with pytest.raises(JobError, match="values of v that were copied as stored do not read back"):

@@ -3,19 +3,15 @@
 A file ends with each column's metadata, a table of where those lie, a table of its global buffers, and the footer.
 """
 
-import os
 import struct
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import lance
-import numpy as np
 from lance.fragment import DataFile
-from numpy.typing import NDArray
 
 from lance_late_fetch.reading import field_numbers as pb
 from lance_late_fetch.reading.protobuf import Message
@@ -27,10 +23,6 @@ FOOTER = struct.Struct("<QQQIIHH4s")
 #: An entry in the table of columns or of global buffers: a start and a length.
 TABLE_ENTRY = struct.Struct("<QQ")
 _TAIL_BYTES = 64 << 10
-#: Reading this many unwanted bytes costs less than another request.
-_LOCAL_GAP_BYTES = 4 << 10
-_REMOTE_GAP_BYTES = 128 << 10
-_LARGEST_READ_BYTES = 8 << 20
 
 
 class Footer(NamedTuple):
@@ -76,41 +68,6 @@ class StoredFile:
         if not length:
             return b""
         return self.store.files.read_range(self.path, start, length)
-
-    def read_ranges(self, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> list[memoryview]:
-        """Returns the bytes of each range, in the order given. Ranges that lie close are read together."""
-        if self.store.is_local:
-            gap = _LOCAL_GAP_BYTES
-        else:
-            gap = _REMOTE_GAP_BYTES
-        order = np.argsort(starts, kind="stable")
-        lows = starts[order]
-        highs = np.maximum.accumulate((starts + lengths)[order])
-        # Ranges are merged into spans, and each span is one read.
-        follows_gap = lows[1:] - highs[:-1] > gap
-        crosses_limit = np.diff(lows // _LARGEST_READ_BYTES) > 0
-        starts_span = np.append(True, follows_gap | crosses_limit)
-        ends_span = np.append(starts_span[1:], True)
-        span_starts = lows[starts_span]
-        span_lengths = highs[ends_span] - span_starts
-        views = self._read_spans(span_starts.tolist(), span_lengths.tolist())
-
-        span_of = np.empty(len(order), np.int64)
-        span_of[order] = np.cumsum(starts_span) - 1
-        within = starts - span_starts[span_of]
-        places = zip(span_of.tolist(), within.tolist(), (within + lengths).tolist(), strict=True)
-        return [views[span][start:stop] for span, start, stop in places]
-
-    def _read_spans(self, starts: list[int], lengths: list[int]) -> list[memoryview]:
-        spans = list(zip(starts, lengths, strict=True))
-        if self.store.is_local:  # a call through Lance costs as much as reading 100 kB
-            with Path(self.store.uri, self.path).open("rb", buffering=0) as file:
-                blocks = [os.pread(file.fileno(), length, start) for start, length in spans]
-        else:
-            blocks = list(self.store.each(lambda span: self.read(*span), spans))
-        if list(map(len, blocks)) != lengths:
-            raise ValueError(f"{self.path} is shorter than its index says, so it is damaged")
-        return [memoryview(block) for block in blocks]
 
 
 @dataclass(frozen=True)

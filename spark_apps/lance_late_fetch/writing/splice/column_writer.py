@@ -46,6 +46,8 @@ class ColumnWriter:
         self.page_bounds = [0]
         #: Each row's size in memory. One that Lance has encoded counts as a whole batch.
         self.sizes = np.full(len(source.addresses), float(BATCH_BYTES))
+        self._codec_numbers = _codec_numbers(source.pages)
+        self._is_too_small = np.array(list(map(is_too_small_to_compress, source.pages)), bool)
 
     @property
     def rows_written(self) -> int:
@@ -85,13 +87,13 @@ class ColumnWriter:
         if (numbers == UNKNOWN_ROW).any():
             raise NotCopied("they lie in a dictionary, an overlay or another layout that is not copied")
         with_address = np.flatnonzero(numbers >= 0)
-        used, page_of_row = np.unique(numbers[with_address], return_inverse=True)
-        source_pages = [self.source.pages[number] for number in used]
-        run_starts = with_address[_codec_changes(source_pages, page_of_row)]
+        source_pages = numbers[with_address]
+        changes_codec = np.diff(self._codec_numbers[source_pages], prepend=-1) != 0
+        run_starts = with_address[changes_codec]
         size = self.source.lengths[rows].sum()
         if size < max(len(run_starts), 1) * _SHORTEST_RUN_BYTES or size >= _TOO_MANY_PAGE_BYTES:
             raise NotCopied("they are too few, or too scattered, to fill pages of their own")
-        if any(map(is_too_small_to_compress, source_pages)):
+        if self._is_too_small[source_pages].any():
             raise NotCopied("they will compress better together")
         return self._pages_for(rows, run_starts)
 
@@ -139,7 +141,7 @@ class ColumnWriter:
                 buffers = [read_at(file, offset, size) for offset, size in zip(offsets, sizes, strict=True)]
                 self._add(page.number(pb.Page.LENGTH), page.data(pb.Page.ENCODING), buffers)
 
-    def _add(self, rows: int, encoding: bytes, buffers: Sequence[bytes]) -> None:
+    def _add(self, rows: int, encoding: bytes, buffers: Sequence[bytes | memoryview]) -> None:
         offsets = [append_buffer(self._out, buffer) for buffer in buffers]
         fields: dict[int, int | bytes] = {}
         if buffers:
@@ -164,9 +166,7 @@ def _end_of_chunk(ends: Integers, start: int) -> int:
     return stop
 
 
-def _codec_changes(pages: Sequence[KnownPage], page_of_row: Integers) -> Integers:
-    """Returns the first row, and each row whose codec differs from that of the row before."""
+def _codec_numbers(pages: Sequence[KnownPage]) -> Integers:
+    """Returns a number for each page, which is the same for those with one codec."""
     numbered: dict[Codec, int] = {}
-    codec_of_page = [numbered.setdefault(each.codec, len(numbered)) for each in pages]
-    codec_of_row = np.array(codec_of_page, np.int64)[page_of_row]
-    return np.flatnonzero(np.diff(codec_of_row, prepend=-1))
+    return np.array([numbered.setdefault(each.codec, len(numbered)) for each in pages], np.int64)

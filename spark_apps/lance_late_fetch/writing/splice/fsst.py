@@ -39,15 +39,14 @@ def is_known_table(table: bytes) -> bool:
     return table[_MAGIC_AT:_HEADER_BYTES] == _MAGIC and table[_IS_COMPRESSED_AT] in (0, 1)
 
 
-def blank_unused_symbols(table: bytes, data: bytes, ends: NDArray[np.int64]) -> Blanked:
-    """Returns a table with only the symbols that some values use. `ends` says where each value ends in `data`.
+def blank_unused_symbols(table: bytes, codes: NDArray[np.uint8], ends: NDArray[np.int64]) -> Blanked:
+    """Returns a table with only the symbols that some values use. `ends` says where each value ends in `codes`.
 
     The symbols are pieces of all the rows of the source's page, and no piece of a dropped row may be kept.
     """
     count = table[_COUNT_AT]
     if not table[_IS_COMPRESSED_AT]:
-        return Blanked(_blanked(table, np.zeros(count, np.uint8)), len(data))
-    codes = np.frombuffer(data, np.uint8)
+        return Blanked(_blanked(table, np.zeros(count, np.uint8)), len(codes))
     escapes = _escapes(codes)
     if np.isin(ends - 1, escapes).any():  # a value ends before the byte that it escapes
         raise NotCopied(DAMAGED)

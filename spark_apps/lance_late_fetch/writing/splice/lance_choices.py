@@ -2,16 +2,22 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from lance_late_fetch.arrow.value_hashes import as_binary
+from lance_late_fetch.reading.byte_ranges import joined_bytes
 from lance_late_fetch.reading.row_sizes import NARROW_BYTES
 from lance_late_fetch.writing.splice.codec import Codec, Compression
 from lance_late_fetch.writing.splice.new_page import NewPage
-from lance_late_fetch.writing.splice.source_rows import KnownPage, StoredValue
+from lance_late_fetch.writing.splice.source_rows import KnownPage
 
 #: Lance compresses no page that is smaller than this, and uses zstd or LZ4 only if one value is larger.
 _COMPRESSED_FROM_BYTES = 32 << 10
 _FEWEST_DICTIONARY_ROWS = 100
+_SPREAD_BYTES = 24
+_LAST_BYTES = 8
 _COMPRESSION_SETTING = b"lance-encoding:compression"
 
 
@@ -22,11 +28,11 @@ def is_too_small_to_compress(source: KnownPage) -> bool:
     return source.page.sizes[0] < _COMPRESSED_FROM_BYTES
 
 
-def would_store_alike(column: pa.Field, pages: Sequence[NewPage], values: Sequence[StoredValue]) -> bool:
+def would_store_alike(column: pa.Field, pages: Sequence[NewPage], values: pa.LargeBinaryArray) -> bool:
     """Whether Lance would store the values much as these pages do."""
     codec = pages[0].codec
     if codec.value_bytes:
-        return any(value is not None for value in values)
+        return bool(values.null_count < len(values))
     largest = max(page.sizes.max() for page in pages)
     if largest < NARROW_BYTES:
         return False
@@ -45,13 +51,22 @@ def _has_unwanted_compression(column: pa.Field, pages: Sequence[NewPage], larges
     return largest <= _COMPRESSED_FROM_BYTES or general < 0.9 * total
 
 
-def _gains_by_a_dictionary(values: Sequence[StoredValue], codec: Codec) -> bool:
+def _gains_by_a_dictionary(values: pa.LargeBinaryArray, codec: Codec) -> bool:
     """Lance uses a compressed dictionary if fewer than about half the rows, nulls included, are distinct."""
     if len(values) < _FEWEST_DICTIONARY_ROWS:
         return False
-    present = [value for value in values if value is not None]
-    # A value's length and a few of its bytes tell it from the others well enough.
-    distinct = len({(len(v), bytes(v[:: max(1, len(v) // 24)]), bytes(v[-8:])) for v in present})
+    present = values.drop_null()
+    distinct = _count_distinct(present)
     has_repeats = distinct < 0.95 * len(present)
     has_more_to_save = has_repeats or codec.compression is Compression.NONE
     return distinct < 0.55 * len(values) and has_more_to_save
+
+
+def _count_distinct(values: pa.LargeBinaryArray) -> int:
+    """A value's length and a few of its bytes tell it from the others well enough."""
+    lengths = pc.binary_length(values).to_numpy()[:, None]
+    stops = np.cumsum(lengths)[:, None]
+    spread = stops - lengths + lengths * np.arange(_SPREAD_BYTES) // _SPREAD_BYTES
+    last = stops - np.minimum(np.arange(1, _LAST_BYTES + 1), lengths)
+    sampled = joined_bytes(values)[np.hstack([spread, last])]
+    return len(as_binary(np.hstack([sampled, lengths.view(np.uint8)])).unique())

@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from lance.fragment import DataFile, FragmentMetadata
 from numpy.typing import NDArray
 
 from lance_late_fetch.reading.addresses import NO_ROW, OFFSET_MASK, Addresses
 from lance_late_fetch.reading.assemble import Lookup
+from lance_late_fetch.reading.byte_ranges import Ranges, cut, joined_bytes, read_ranges
 from lance_late_fetch.reading.page_index import DataFiles, Page, read_pages
 from lance_late_fetch.table.fields import top_field
 from lance_late_fetch.table.fragments import fragment_at
@@ -15,12 +17,12 @@ from lance_late_fetch.writing.splice.codec import Codec, codec_of, has_null_mark
 from lance_late_fetch.writing.splice.outcome import DAMAGED, NotCopied
 
 Integers = NDArray[np.int64]
-#: A row as it is stored, without its mark for null. None is a null.
-StoredValue = memoryview | None
 
 #: In place of a page's number: the row has no address, or its page cannot be copied from.
 _NULL_ROW = -1
 UNKNOWN_ROW = -2
+#: Rows that are wanted in another order than the source's are read this many bytes ahead.
+_BUFFER_BYTES = 128 << 20
 
 
 class KnownPage(NamedTuple):
@@ -38,6 +40,17 @@ class _PageIndex(NamedTuple):
     codec: Codec
     #: Where each row starts in the page's first buffer, and where the last one ends.
     bounds: Integers
+
+
+class _Buffered(NamedTuple):
+    """Some of the wanted rows, in the source's order."""
+
+    rows: slice
+    #: As they are stored, without their marks for null.
+    values: pa.LargeBinaryArray
+    #: For each of the rows, its place among the values, or null.
+    places: pa.Int64Array
+    is_damaged: NDArray[np.bool_]
 
 
 class SourceRows:
@@ -60,33 +73,63 @@ class SourceRows:
         self._files = DataFiles(self._dataset, self._store)
         self._field_id = top_field(self._dataset.lance_schema, lookup.column).id()
         self._locate_rows()
+        self._buffered: _Buffered | None = None
+        self._is_in_order = bool((np.diff(addresses[self.page_numbers >= 0]) >= 0).all())
+        self._ends = np.cumsum(self.lengths)
+        self._has_null_marks = np.array([has_null_marks(page) for page, _ in self.pages], bool)
+        self._value_bytes = np.array([codec.value_bytes for _, codec in self.pages], np.int64)
 
-    def values(self, rows: slice) -> list[StoredValue]:
-        numbers = self.page_numbers[rows]
+    def values(self, rows: slice) -> pa.LargeBinaryArray:
+        """Returns rows as they are stored, without their marks for null. Ask for them in their order."""
+        if self._buffered is None or rows.stop > self._buffered.rows.stop:
+            self._buffered = None  # so that two buffers are never held
+            self._buffered = self._read(self._with_those_ahead(rows))
+        first = self._buffered.rows.start
+        part = slice(rows.start - first, rows.stop - first)
+        if self._buffered.is_damaged[part].any():
+            raise NotCopied(DAMAGED)
+        return self._buffered.values.take(self._buffered.places[part])
+
+    def _with_those_ahead(self, rows: slice) -> slice:
+        if self._is_in_order:
+            return rows
+        stop = int(np.searchsorted(self._ends, self._ends[rows.start] + _BUFFER_BYTES))
+        return slice(rows.start, max(rows.stop, stop))
+
+    def _read(self, rows: slice) -> _Buffered:
+        has_page = self.page_numbers[rows] >= 0
+        wanted = rows.start + np.flatnonzero(has_page)
+        _, firsts, repeats = np.unique(self.addresses[wanted], return_index=True, return_inverse=True)
+        distinct = wanted[firsts]
+        with self._store.access("read"):
+            stored = read_ranges(self._ranges_of(distinct))
+        lengths = self.lengths[distinct]
+        stops = np.cumsum(lengths)
+        starts = stops - lengths
+        pages = self.page_numbers[distinct]
+        is_marked = self._has_null_marks[pages]
+        marks = np.where(is_marked, joined_bytes(stored)[starts], 0)
+        is_sound_null = (marks == 1) & (lengths == 1 + self._value_bytes[pages])
+
+        places = np.full(len(has_page), -1)
+        places[has_page] = np.where(marks == 0, 2 * np.arange(len(distinct)), -1)[repeats]
+        is_damaged = np.zeros(len(has_page), bool)
+        is_damaged[has_page] = ((marks != 0) & ~is_sound_null)[repeats]
+        values = cut(pa.py_buffer(joined_bytes(stored)), starts + is_marked, stops)
+        return _Buffered(rows, values, pa.array(places, mask=places < 0), is_damaged)
+
+    def _ranges_of(self, rows: Integers) -> list[Ranges]:
+        """The rows are in the order of their addresses. Each stretch lies in one file, in that file's order."""
         starts = self._starts[rows]
-        lengths = self.lengths[rows]
-        values: list[StoredValue] = [None] * len(numbers)
-        without_page = np.count_nonzero(numbers < 0)
-        order = np.argsort(numbers, kind="stable")[without_page:]
-        by_page = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
-
-        def read(group: Integers) -> None:
-            page, codec = self.pages[numbers[group[0]]]
-            stored = page.file.read_ranges(starts[group], lengths[group])
-            if not has_null_marks(page):
-                for at, value in zip(group.tolist(), stored, strict=True):
-                    values[at] = value
-                return
-            for at, value in zip(group.tolist(), stored, strict=True):
-                null_mark = value[0]
-                if null_mark == 0:
-                    values[at] = value[1:]
-                elif null_mark != 1 or len(value) != 1 + codec.value_bytes:
-                    raise NotCopied(DAMAGED)
-
-        with self.reader.store.access("read"):
-            self.reader.store.each(read, by_page)
-        return values
+        is_next_file = np.diff(self.addresses[rows] >> 32) != 0
+        cuts = np.flatnonzero(is_next_file | (np.diff(starts) < 0)) + 1
+        ranges = []
+        for stretch in np.split(rows, cuts):
+            page, _ = self.pages[self.page_numbers[stretch[0]]]
+            ranges.append(
+                Ranges(page.file, self._starts[stretch], self._starts[stretch] + self.lengths[stretch])
+            )
+        return ranges
 
     def _locate_rows(self) -> None:
         with self._store.access("read"):

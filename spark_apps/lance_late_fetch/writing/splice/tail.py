@@ -76,7 +76,7 @@ def read_at(file: BinaryIO, start: int, length: int) -> bytes:
     return file.read(length)
 
 
-def append_buffer(out: BinaryIO, buffer: bytes) -> int:
+def append_buffer(out: BinaryIO, buffer: bytes | memoryview) -> int:
     """Writes a buffer at the next aligned position, and returns that position."""
     out.write(bytes(-out.tell() % _ALIGNMENT))
     start = out.tell()

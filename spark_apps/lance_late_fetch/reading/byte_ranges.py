@@ -1,0 +1,83 @@
+"""Reads many small ranges of data files, with no work in Python for each."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lance_late_fetch.reading.page_index import StoredFile
+
+_Integers = NDArray[np.int64]
+
+#: So much of a file is mapped, or downloaded, at once.
+_LOCAL_PORTION_BYTES = 64 << 20
+_REMOTE_PORTION_BYTES = 8 << 20
+#: Downloading this many unwanted bytes costs less than another request.
+_GAP_BYTES = 128 << 10
+
+
+class Ranges(NamedTuple):
+    """They are in the order of the file, and do not overlap."""
+
+    file: StoredFile
+    starts: _Integers
+    stops: _Integers
+
+    def portions(self) -> list["Ranges"]:
+        size = _LOCAL_PORTION_BYTES if self.file.store.is_local else _REMOTE_PORTION_BYTES
+        cuts = np.flatnonzero(np.diff(self.starts // size)) + 1
+        parts = zip(np.split(self.starts, cuts), np.split(self.stops, cuts), strict=True)
+        return [Ranges(self.file, starts, stops) for starts, stops in parts]
+
+
+def read_ranges(wanted: Sequence[Ranges]) -> pa.LargeBinaryArray:
+    """Returns one value for each range. The files are those of one table."""
+    portions = [portion for ranges in wanted for portion in ranges.portions()]
+    arrays = wanted[0].file.store.each(_read, portions)
+    if len(arrays) == 1:
+        return arrays[0]
+    return pa.concat_arrays(arrays)
+
+
+def cut(data: pa.Buffer, starts: _Integers, stops: _Integers) -> pa.LargeBinaryArray:
+    """Returns an array over the buffer itself. Element `2 * n` is range `n`, and the others are the gaps."""
+    bounds = np.column_stack([starts, stops]).ravel()
+    if bounds[0] < 0 or bounds[-1] > data.size or (np.diff(bounds) < 0).any():
+        raise ValueError("A data file is shorter than its index says, or its pages overlap, so it is damaged")
+    return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), data])
+
+
+def joined_bytes(values: pa.LargeBinaryArray) -> NDArray[np.uint8]:
+    """Returns the bytes of all values, without copying them."""
+    if not len(values):
+        return np.empty(0, np.uint8)
+    _, offsets, data = values.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(values) + 1, values.offset * 8)
+    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
+
+
+def _read(ranges: Ranges) -> pa.LargeBinaryArray:
+    file, starts, stops = ranges
+    without_gaps = np.arange(0, 2 * len(starts), 2)
+    if file.store.is_local:
+        with pa.memory_map(str(Path(file.store.uri, file.path))) as mapped:
+            return cut(mapped.read_buffer(), starts, stops).take(without_gaps)
+    data, places = _downloaded(ranges)
+    return cut(data, places, places + stops - starts).take(without_gaps)
+
+
+def _downloaded(ranges: Ranges) -> tuple[pa.Buffer, _Integers]:
+    """Makes one request for each span of ranges that lie close. Also returns where each range is in the buffer."""
+    file, starts, stops = ranges
+    starts_a_span = np.append(True, starts[1:] - stops[:-1] > _GAP_BYTES)
+    span_starts = starts[starts_a_span]
+    span_lengths = stops[np.append(starts_a_span[1:], True)] - span_starts
+    spans = list(zip(span_starts.tolist(), span_lengths.tolist(), strict=True))
+    blocks = file.store.each(lambda span: file.read(*span), spans)
+    if list(map(len, blocks)) != span_lengths.tolist():
+        raise ValueError(f"{file.path} is shorter than its index says, so it is damaged")
+    skipped = span_starts - (np.cumsum(span_lengths) - span_lengths)
+    return pa.py_buffer(b"".join(blocks)), starts - skipped[np.cumsum(starts_a_span) - 1]
