@@ -13,6 +13,7 @@ from lance_late_fetch.catalyst.lineage import Lineage, Threaded
 from lance_late_fetch.catalyst.sequences import Named, picked
 from lance_late_fetch.catalyst.thread import thread
 from lance_late_fetch.catalyst.trace import Tracer
+from lance_late_fetch.catalyst.window_hash import with_hashed_window
 from lance_late_fetch.reading.assemble import ROW
 from lance_late_fetch.reading.source import Column, Source
 
@@ -63,7 +64,7 @@ def rewrite(
     row = _row_address(threaded, rows_of) if rows_of else []
     kept = picked(output.sequence, [output.positions[key] for key in names], row)
     bound, needs = bind(spark, jvm.project(kept, threaded.plan), plan_leaves, build)
-    light = jvm.frame_of(spark, bound).toDF(*names.values(), *[ROW] * len(row))
+    light = jvm.frame_of(spark, with_hashed_window(bound)).toDF(*names.values(), *[ROW] * len(row))
     return Rewritten(light, columns, needs, statement.is_ordered(plan))
 
 
