@@ -28,6 +28,7 @@ _OTHER_WORDS = {
     r"text_columns": "text_columns is --text-column",
     r"max_bad_lines": "max_bad_lines is --max-bad-lines",
     r"new_table": "its schema is --new-table-column",
+    r"bucket_by": "bucket_by is --bucket-by, with --buckets",
     r"staging_uri": "staging_uri is --staging, or the command bundle",
     r"one of sql and job": "give exactly one of --sql, --sql-file and --job",
     r"max_failed_rows": "max_failed_rows is --max-failed-rows",

@@ -140,8 +140,14 @@ def _calls(
     return Calls(batch_rows, call_retries, rows_per_second, max_failed_rows)
 
 
-def _new_table(columns: dict[str, str], stable_row_ids: bool, file_version: str | None) -> NewTable | None:
-    table = NewTable(columns or None, stable_row_ids, file_version)
+def _new_table(
+    columns: dict[str, str],
+    stable_row_ids: bool,
+    file_version: str | None,
+    bucket_by: tuple[str, ...],
+    buckets: int | None,
+) -> NewTable | None:
+    table = NewTable(columns or None, stable_row_ids, file_version, bucket_by, buckets)
     if table == NewTable():
         return None
     return table
@@ -207,5 +213,12 @@ _GROUPS: dict[Kind, Decorator] = {
         click.option(
             "--file-version", help="Create a missing target with this version of Lance's file format."
         ),
+        click.option(
+            "--bucket-by",
+            multiple=True,
+            metavar="COLUMN",
+            help="Store a missing target's rows by this key's hash.",
+        ),
+        click.option("--buckets", type=int, help="How many buckets that key has."),
     ),
 }

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 from airflow_lance.report.contents import Report
 from lance_late_fetch.spec.files import bad_lines_label
-from lance_late_fetch.spec.measurements import FileCount, Join, Stage
+from lance_late_fetch.spec.measurements import FileCount, Join, Scanned, Stage
 from lance_late_fetch.spec.values import partitions_label, size_text
 
 _SKEW = 4
 _NOTABLE_SECONDS = 10
 _NOTABLE_ROWS = 100_000
 _FANOUT = 2
+_NOTABLE_SHUFFLE_BYTES = 100_000_000
+_ROWS_WORTH_BUCKETS = 5_000_000
 _MANY_FILES = 100
 _SMALL_FILE_BYTES = 8 << 20
 _ABOUT_WAITING = "To wait for the data, put a LanceRowsSensor before it."
@@ -58,6 +60,8 @@ def advice(report: Report) -> list[str]:
     lines += [line for number, stage in enumerate(measured.stages, 1) for line in _skew(number, stage)]
     lines += [line for join in measured.joins for line in _fanout(join)]
     lines += [line for files in measured.files if files.table not in binary for line in _small_files(files)]
+    if measured.shuffle_bytes >= _NOTABLE_SHUFFLE_BYTES:
+        lines += [line for scan in measured.scans for line in _buckets(scan)]
     if measured.spilled_bytes:
         lines.append(
             f"Spill: Spark wrote {size_text(measured.spilled_bytes)} to disk for want of memory. Raise "
@@ -87,6 +91,15 @@ def _fanout(join: Join) -> Iterator[str]:
             f"A join multiplies rows: {join.left_rows:,} and {join.right_rows:,} rows gave {join.rows:,}. Its key "
             "repeats on both sides. If that is not meant, make one side unique, and guard it with "
             "Checks(max_fanout=...)."
+        )
+
+
+def _buckets(scan: Scanned) -> Iterator[str]:
+    if scan.shuffled_by and scan.rows >= _ROWS_WORTH_BUCKETS:
+        yield (
+            f"Buckets would help: Spark shuffled {scan.source} by {', '.join(scan.shuffled_by)}, after reading "
+            f"{scan.rows:,} rows. Write that table with NewTable(bucket_by={scan.shuffled_by}, buckets=64) to spare "
+            "this shuffle on every run."
         )
 
 

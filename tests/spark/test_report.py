@@ -81,6 +81,17 @@ def test_figures_are_those_of_the_data(reported, engine, tmp_path):
     assert list(Path(engine.target).glob("_airflow_lance/messages/*")) == []
 
 
+def test_large_shuffle_by_a_key_suggests_buckets(reported, tmp_path, monkeypatch):
+    report = reported("SELECT url, count(*) AS n FROM t GROUP BY url", t=crawl(tmp_path / "t"))
+    assert advice(report) == []
+    monkeypatch.setattr("airflow_lance.report.advice._NOTABLE_SHUFFLE_BYTES", 1)
+    monkeypatch.setattr("airflow_lance.report.advice._ROWS_WORTH_BUCKETS", 20)
+    (line,) = advice(report)
+    assert (
+        "shuffled t by url, after reading 20 rows. Write that table with NewTable(bucket_by=['url']" in line
+    )
+
+
 @pytest.mark.parametrize("hint", ["BROADCAST(b)", "MERGE(b)"])
 @pytest.mark.parametrize("size", [100, 3000], ids=["tiny", "cached"])
 def test_join_that_multiplies_rows(reported, tmp_path, hint, size):

@@ -9,8 +9,9 @@ import pyspark
 import pytest
 
 from lance_late_fetch import runner
-from lance_late_fetch.spark.driver.dry_run import explain
+from lance_late_fetch.spark.driver.dry_run import _inputs, explain
 from lance_late_fetch.spark.driver.run import InSession
+from lance_late_fetch.spark.planning.plan import plan_frame
 from lance_late_fetch.spec.attempt import Attempt
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.query import Query
@@ -62,6 +63,10 @@ class Engine:
             Query(pins(sources), supported(sql), parameters or {}, require_late, trust_indexes=trust_indexes),
             Credentials(),
         )
+
+    def plan(self, sql, **sources):
+        with _inputs(self.spark, Query(pins(sources), sql), Credentials(), None) as inputs:
+            return plan_frame(inputs.frame, inputs.stand_ins)
 
     def run(
         self,

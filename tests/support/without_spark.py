@@ -7,6 +7,7 @@ from dataclasses import replace
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lance_late_fetch.calling.transform import Transform, transform_inputs
 from lance_late_fetch.keeping.relations import Light
@@ -52,6 +53,24 @@ def matches(new, old, how):
     these = keys_of(new).drop_columns(ROW_ID).rename_columns({"_rowaddr": NEW})
     those = keys_of(*old).rename_columns({"_rowaddr": OLD})
     return these.join(those, these.column_names[:-1], join_type=how).select([NEW, OLD, ROW_ID]).sort_by(OLD)
+
+
+def in_buckets(rows, outputs, destination, first=None):
+    """Returns the batches of each bucket's task."""
+    buckets = destination.buckets
+    parts = [
+        destination.as_stored(each, buckets.names) for each in Assembler(outputs).assemble(rows.to_batches())
+    ]
+    if not parts:
+        return [[]]
+    keys = pa.concat_batches(parts)
+    by = pa.table(
+        [*([] if first is None else [first]), *buckets.keys_in(keys)],
+        list("abcdef")[: len(buckets.key) + (first is not None)],
+    )
+    order = pc.sort_indices(by, [(name, "ascending", "at_start") for name in by.column_names]).to_numpy()
+    numbers = buckets.of_rows(keys)[order]
+    return [rows.take(order[numbers == bucket]).to_batches(7) for bucket in range(buckets.count)]
 
 
 class Filtered:
@@ -145,6 +164,8 @@ class LocalStaging:
 
     def write(self, destination, steps, may_splice=False):
         shares = in_two_tasks(self._rows)
+        if destination.buckets and not steps.caller:
+            shares = in_buckets(self._rows, self._outputs, destination)
         self._staged = [stage(share, Assembler(self._outputs), destination, steps) for share in shares]
         return self._staged
 
@@ -173,6 +194,9 @@ class LocalStaging:
     def merge(self, new, old, task):
         pairs = matches(new, [old], "left outer")
         rows = pairs.take(np.sort(np.unique(pairs[NEW], return_index=True)[1]))
+        if task.destination.buckets:
+            first = rows[OLD].is_null() if task.keeps_row_ids else None
+            return list(map(task, in_buckets(rows, task.outputs, task.destination, first)))
         return [task(rows.take(np.arange(half, len(rows), 2)).to_batches(3)) for half in (0, 1)]
 
     def count_keys(self, scans, condition):

@@ -19,11 +19,12 @@ from tests.support.manual import ROOT, examples
 def test_command_line_example(tmp_path):
     crawl(tmp_path / "crawl.lance", ["2026-01-03", "2026-01-04"])
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    (script,) = examples("docs/reference.md", "sh")
+    script = "".join(examples("docs/buckets.md", "sh") + examples("docs/reference.md", "sh"))
     done = subprocess.run(
         ["bash", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True
     )
     assert "Late: crawl.html" in done.stdout, done.stderr
+    assert "Buckets: t is read in its 4 buckets by url" in done.stdout
     assert "version 1" in done.stdout.splitlines()[-1]
     assert lance.dataset(tmp_path / "top.lance").count_rows() == 3
 

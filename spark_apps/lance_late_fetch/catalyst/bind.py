@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
@@ -11,6 +12,7 @@ from lance_late_fetch.catalyst.faulty_keys import require_sound_keys
 from lance_late_fetch.catalyst.filters import MOST_TERMS, lance_filter, operands
 from lance_late_fetch.catalyst.jvm import Node
 from lance_late_fetch.catalyst.leaves import Leaf
+from lance_late_fetch.catalyst.partitioning import Partitioning
 from lance_late_fetch.catalyst.sequences import Named, edited, picked, references
 from lance_late_fetch.reading.scan import Form, ScanColumn
 from lance_late_fetch.reading.source import Source
@@ -28,8 +30,18 @@ class Need:
     keys: tuple[int, ...]
 
 
-#: Makes the scan for a need, with its size in bytes for the planner.
-ScanBuilder = Callable[[Need], tuple[DataFrame, int]]
+class BuiltScan(NamedTuple):
+    frame: DataFrame
+    #: In bytes, for the planner.
+    size: int
+    partitioning: Partitioning | None
+
+    @property
+    def rdd_id(self) -> int:
+        return int(self.frame._jdf.queryExecution().toRdd().id())
+
+
+ScanBuilder = Callable[[Need], BuiltScan]
 
 
 @dataclass(frozen=True)
@@ -61,7 +73,7 @@ def bind(
         positions = sorted(set().union(*(use.positions for use in uses[found])))
         need = _need(by_id[found], node, positions, uses[found])
         needs.append(need)
-        swaps.append((node, _scan_node(spark, node, by_id[found], positions, *build(need))))
+        swaps.append((node, _scan_node(spark, node, by_id[found], positions, build(need))))
     return execution.analyzed().transformUpWithSubqueries(jvm.scala_map(swaps)), needs
 
 
@@ -148,16 +160,14 @@ def _pushed_down(step: Node, fields: Mapping[int, pa.Field]) -> tuple[list[str],
     return pushed, len(pushed) == len(terms)
 
 
-def _scan_node(
-    spark: SparkSession, node: Node, leaf: Leaf, positions: list[int], scan: DataFrame, size: int
-) -> Node:
+def _scan_node(spark: SparkSession, node: Node, leaf: Leaf, positions: list[int], scan: BuiltScan) -> Node:
     attributes = node.output()
     failures = dict[object, Node]()
     # The scan has one column even if the plan needs none, because Arrow batches carry no bare row count.
     if positions:
         read = picked(attributes, positions)
     else:
-        read = jvm.analyzed(scan).output()
+        read = jvm.analyzed(scan.frame).output()
     unread = {}
     for position in set(range(len(leaf.columns))).difference(positions):
         attribute = attributes.apply(position)
@@ -165,7 +175,9 @@ def _scan_node(
         if kind not in failures:
             failures[kind] = _failure(attribute.dataType())
         unread[position] = jvm.alias(failures[kind], attribute.name(), attribute.exprId())
-    rows = leaves.logical_rdd(spark, read, scan._jdf.queryExecution().toRdd(), size)
+    rows = leaves.logical_rdd(
+        spark, read, scan.frame._jdf.queryExecution().toRdd(), scan.size, scan.partitioning
+    )
     return jvm.project(edited(attributes, unread), rows)
 
 

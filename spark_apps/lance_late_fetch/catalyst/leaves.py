@@ -11,6 +11,7 @@ from pyspark.sql.types import StructField, StructType
 
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
+from lance_late_fetch.catalyst.partitioning import Partitioning, declared
 from lance_late_fetch.reading.scan import Form, ScanColumn
 from lance_late_fetch.reading.source import Source
 
@@ -73,13 +74,19 @@ def unbound_leaf(spark: SparkSession, attributes: Node) -> Node:
     return logical_rdd(spark, attributes, rdd, size=None)
 
 
-def logical_rdd(spark: SparkSession, attributes: Node, rdd: Node, size: int | None) -> Node:
+def logical_rdd(
+    spark: SparkSession,
+    attributes: Node,
+    rdd: Node,
+    size: int | None,
+    partitioning: Partitioning | None = None,
+) -> Node:
     session = spark._jsparkSession
     statistics = None
     if size is not None:  # Statistics cannot be built through Py4J, but a range of that size has them
         statistics = session.range(max(1, size // _LONG_BYTES)).logicalPlan().computeStats()
-    partitioning = jvm.new("plans.physical.UnknownPartitioning", 0)
-    return jvm.new(_RDD, attributes, rdd, partitioning, jvm.seq([]), False, session, jvm.option(statistics))
+    partitions, order = declared(partitioning, attributes)
+    return jvm.new(_RDD, attributes, rdd, partitions, order, False, session, jvm.option(statistics))
 
 
 def rdd_id(node: Node) -> int | None:

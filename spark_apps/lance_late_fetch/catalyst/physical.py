@@ -9,6 +9,7 @@ from pyspark.sql.types import StructType
 
 from lance_late_fetch.catalyst import jvm
 from lance_late_fetch.catalyst.jvm import Node
+from lance_late_fetch.catalyst.partitioning import shuffle_key
 from lance_late_fetch.catalyst.sequences import Named, matching, reader_of
 from lance_late_fetch.reading.survey import HEAVY_BYTES
 
@@ -46,6 +47,8 @@ class Physical:
     has_shuffle: bool = False
     #: Whether rows also come from elsewhere than Lance.
     has_other_inputs: bool = False
+    #: For each shuffle by plain attributes, their keys.
+    shuffle_keys: list[list[int]] = field(default_factory=list)
     joins: list[str] = field(default_factory=list)
     #: The schemas of the Parquet scans that are not vectorised.
     row_by_row: list[StructType] = field(default_factory=list)
@@ -74,6 +77,8 @@ def _note_node(facts: Physical, node: Node, kind: str) -> None:
         facts.has_other_inputs = True
     if kind in _MOVES_ROWS and kind != "BroadcastExchange":
         facts.has_shuffle = True
+    if kind == "Exchange" and (key := shuffle_key(node)):
+        facts.shuffle_keys.append(key)
 
 
 def _note_heavy_values(facts: Physical, node: Node, kind: str, entering: set[int]) -> None:

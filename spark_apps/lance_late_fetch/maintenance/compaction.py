@@ -13,6 +13,8 @@ from lance.fragment import DataFile, FragmentMetadata
 from lance.optimize import Compaction, CompactionTask, RewriteResult
 
 from lance_late_fetch.errors import STORE_ERRORS, Conflict, JobError, brief
+from lance_late_fetch.maintenance.buckets import BucketKeeper
+from lance_late_fetch.reading.buckets import Label
 from lance_late_fetch.reading.source import Source, Table
 from lance_late_fetch.table import lance_errors
 from lance_late_fetch.table.fragments import fragment_at, ids_by_state, state_of
@@ -63,6 +65,20 @@ def rewrite(
 
 def _plan(store: Store, dataset: lance.LanceDataset, given: Mapping[str, Any]) -> list[_Task]:
     options = _options(dataset, store, given)
+    keeper = BucketKeeper(dataset)
+    if not keeper.has_buckets:
+        return _planned_by_lance(dataset, options, given)
+    with workshop(store, dataset) as shop:
+        views = keeper.views(shop.clone(dataset))
+        tasks = [task for view in views for task in _planned_by_lance(view, options, given)]
+    for task in tasks:
+        task["read_version"] = dataset.version
+        planned = task["task"]["fragments"]
+        task["task"]["fragments"] = [fragment_at(dataset, each["id"]).metadata.to_json() for each in planned]
+    return tasks
+
+
+def _planned_by_lance(dataset: lance.LanceDataset, options: Any, given: Mapping[str, Any]) -> list[_Task]:
     try:
         plan = Compaction.plan(dataset, options)
     except (*STORE_ERRORS, TypeError, OverflowError) as error:
@@ -84,7 +100,8 @@ def _carry_out(
     with workshop(store, dataset) as shop:
         try:
             with ThreadPoolExecutor(settings["num_threads"] or _THREADS) as pool:
-                results = list(pool.map(partial(_execute, shop, shop.clone(dataset), remaps_indexes), tasks))
+                execute = partial(_execute, shop, shop.clone(dataset), BucketKeeper(dataset), remaps_indexes)
+                results = list(pool.map(execute, tasks))
             _require_unchanged(store, dataset, tasks)
         except Exception:
             shop.withdraw()
@@ -111,21 +128,32 @@ def _require_unchanged(store: Store, dataset: lance.LanceDataset, tasks: Sequenc
         raise Conflict(f"{store.uri} has changed during its compaction.")
 
 
-def _execute(shop: Workshop, clone: lance.LanceDataset, remaps_indexes: bool, task: _Task) -> RewriteResult:
+def _execute(
+    shop: Workshop, clone: lance.LanceDataset, keeper: BucketKeeper, remaps_indexes: bool, task: _Task
+) -> RewriteResult:
     originals = task["task"]["fragments"]
     cloned = [fragment_at(clone, each["id"]).metadata.to_json() for each in originals]
     in_the_clone = task | {"task": task["task"] | {"fragments": cloned}}
     done = CompactionTask.from_json(json.dumps(in_the_clone)).execute(clone)
     result = json.loads(done.json())
     result["original_fragments"] = originals
-    for written in filter(None, [*result["new_fragments"], result["repacked_files"]]):
-        for file in written["files"]:
-            delivered = DataFile(file["path"], file["fields"])
-            shop.deliver(delivered)
-            file["path"] = delivered.path
+    old_ids = [each["id"] for each in originals]
+    labels = keeper.labels_after(old_ids, done.new_fragments)
+    for written, label in zip(result["new_fragments"], labels, strict=True):
+        _deliver(written["files"], shop, keeper, label)
+    if result["repacked_files"]:
+        (repacked,) = old_ids
+        _deliver(result["repacked_files"]["files"], shop, keeper, keeper.label_of(repacked))
     if not remaps_indexes:
         result["row_addrs"] = None  # with these, Lance would rewrite the indexes, under names of its own
     return RewriteResult.from_json(json.dumps(result))
+
+
+def _deliver(files: list[dict[str, Any]], shop: Workshop, keeper: BucketKeeper, label: Label | None) -> None:
+    for file in files:
+        delivered = DataFile(file["path"], file["fields"], file["column_indices"])
+        shop.deliver(delivered, keeper.in_name(label, delivered))
+        file["path"] = delivered.path
 
 
 def _options(dataset: lance.LanceDataset, store: Store, given: Mapping[str, Any]) -> Any:

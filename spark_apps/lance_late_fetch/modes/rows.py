@@ -24,6 +24,7 @@ from lance_late_fetch.reading.partition import RowsByValue
 from lance_late_fetch.reading.source import Table
 from lance_late_fetch.reading.takedown_list import ListedKeys
 from lance_late_fetch.spec.calls import Called
+from lance_late_fetch.spec.explanation import WITHOUT_ORDER
 from lance_late_fetch.spec.modes import WritesRows
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.reads import Reads, Selection
@@ -62,6 +63,10 @@ def match_rows(
         own_column=own_column,
         new_table=mode.new_table,
     )
+    if destination.buckets and staging.is_ordered:
+        raise JobError(
+            f"The result is ordered, and {staging.target.uri} is stored in {destination.buckets}. {WITHOUT_ORDER}"
+        )
     require_atomic_commits(staging.target)
     what = f"What this run would write to {staging.target.uri}"
     listed = staging.takedowns.keys_to_leave_out(

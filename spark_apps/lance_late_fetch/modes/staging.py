@@ -26,6 +26,7 @@ from lance_late_fetch.table.store import Store
 from lance_late_fetch.takedowns.guard import TakedownGuard
 from lance_late_fetch.user_code import has_name
 from lance_late_fetch.writing.destination import Destination
+from lance_late_fetch.writing.merged_rows import MergedRows
 from lance_late_fetch.writing.write_task import Staged, Steps
 
 T = TypeVar("T")
@@ -75,7 +76,7 @@ class Staging(Protocol):
         """Takes other rows for the result from now on."""
 
     def write(self, destination: Destination, steps: Steps, *, may_splice: bool = False) -> list[Staged]:
-        """Writes the result as fragments that no version refers to yet."""
+        """Writes the result as fragments that no version refers to yet, in the buckets that it has."""
 
     def check(self, staged: Table, rows: int) -> None:
         """Runs the job's checks on a result of so many rows, and raises if one fails."""
@@ -94,7 +95,7 @@ class Staging(Protocol):
     def match(self, new: KeyScan, old: Sequence[KeyScan], task: Callable[[Batches], R]) -> list[R]:
         """The same for the addresses of the `old` rows whose keys are among the `new`."""
 
-    def merge(self, new: KeyScan, old: KeyScan, task: Callable[[Batches], R]) -> list[R]:
+    def merge(self, new: KeyScan, old: KeyScan, task: MergedRows) -> list[Staged]:
         """Gives tasks each new row once, as NEW, with OLD and ROW_ID of its first match. Those with one come first."""
 
     def count_keys(self, scans: Mapping[str, Sequence[KeyScan]], condition: str) -> int:

@@ -34,7 +34,7 @@ from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.receipt_formats import Entry
 from lance_late_fetch.spec.scope import RowsScope
 from lance_late_fetch.spec.values import size_text
-from lance_late_fetch.table.columns import find_name, portable
+from lance_late_fetch.table.columns import find_name
 from lance_late_fetch.table.effects import REWRITE_ROWS
 from lance_late_fetch.table.fields import layout_of
 from lance_late_fetch.table.own_columns import is_own
@@ -43,7 +43,7 @@ from lance_late_fetch.takedowns.guard import apart_from_kept
 from lance_late_fetch.writing.destination import Destination, match_columns
 from lance_late_fetch.writing.merged_rows import MergedRows
 from lance_late_fetch.writing.new_columns import unmarking_on_success
-from lance_late_fetch.writing.scratch import scratch_table, staged_table
+from lance_late_fetch.writing.scratch import in_scratch, scratch_table, staged_table
 from lance_late_fetch.writing.write_task import Staged
 
 logger = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ def stage(mode: Upsert, staging: Staging) -> "UpsertChange":
     is_merged = head is not None and (bool(kept) or head.has_stable_row_ids)
     scratch = staging.cleanup.enter_context(scratch_table(target, staging.job.attempt.id))
     if is_merged:
-        first = _in_scratch(destination, scratch, [field.name for field in kept])
+        first = in_scratch(destination, scratch, [field.name for field in kept])
     else:
         first = destination
     listed = staging.takedowns.keys_to_leave_out(partial(_listed_keys, destination, kept, key))
@@ -285,25 +285,6 @@ def _listed_keys(
 ) -> ListedKeys | None:
     listed = takedowns.in_schema(destination.schema, f"What this run would write to {destination.store.uri}")
     return listed and apart_from_kept(listed, [field.name for field in kept], key)
-
-
-def _in_scratch(destination: Destination, scratch: Store, without: Sequence[str]) -> Destination:
-    columns = [
-        pair
-        for pair in zip(destination.schema, destination.filled_by, strict=True)
-        if pair[0].name not in without
-    ]
-    schema = pa.schema(portable(field) for field, _ in columns)
-    filled_by = tuple(name for _, name in columns)
-    return Destination(
-        scratch,
-        schema,
-        destination.partition,
-        filled_by,
-        False,
-        destination.file_version,
-        open_columns=destination.open_columns,
-    )
 
 
 def _check(staging: Staging, staged: Table, key: tuple[str, ...]) -> None:

@@ -1,6 +1,6 @@
 """The worker's side of a scan: the columns that a plan needs, in the types that Spark has."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property, partial
@@ -14,6 +14,7 @@ from lance_late_fetch.arrow.cast import conform
 from lance_late_fetch.arrow.types import fixed_width, is_nanosecond, is_text, plain_type, spark_type
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.addresses import ADDRESS, addresses_of, within
+from lance_late_fetch.reading.bucket_layout import BucketLayout
 from lance_late_fetch.reading.fetch import fetch_batches
 from lance_late_fetch.reading.hash_cache import has_lasting_files
 from lance_late_fetch.reading.kept_measures import KeptMeasures, Measure
@@ -119,6 +120,8 @@ class Scan:
     fragment_ids: tuple[int, ...] | None = None
     #: The table beside which the digests and lengths of heavy values are kept.
     hashes_in: Store | None = None
+    #: If set, each task reads the bucket with its number.
+    layout: BucketLayout | None = None
 
     @property
     def schema(self) -> pa.Schema:
@@ -209,16 +212,37 @@ class Scan:
                 yield batch
 
     def _light_batches(self, task: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
-        batches = (batch for each in self._scanners(task, columns) for batch in each.to_batches())
+        if self.layout:
+            batches = self._batches_of_bucket(self.layout, task, columns)
+        else:
+            batches = (batch for each in self._scanners(task, columns) for batch in each.to_batches())
         if self.table.added is not None:  # a compacted fragment has old rows too
             bounds = np.array(self.table.added, np.int64)
             batches = (batch.filter(within(bounds, addresses_of(batch[ADDRESS]))) for batch in batches)
         return _joined(batch for batch in batches if batch.num_rows)
 
-    def _scanners(self, task: int, columns: list[str]) -> Iterator[lance.LanceScanner]:
+    def _batches_of_bucket(
+        self, layout: BucketLayout, bucket: int, columns: list[str]
+    ) -> Iterator[pa.RecordBatch]:
+        dataset = self.table.open()
+        scanner = self._scanner(sorted({*columns, *layout.buckets.names}))
+        own = [fragment_at(dataset, number) for number in layout.fragment_ids[bucket]]
+        if layout.is_sorted:
+            for fragment in own:  # an index would give the rows in its own order
+                yield from scanner(
+                    fragments=[fragment], scan_in_order=True, use_scalar_index=False
+                ).to_batches()
+        elif own:
+            yield from scanner(fragments=own, fragment_readahead=_FRAGMENTS_AHEAD).to_batches()
+        if layout.mixed:
+            mixed = [fragment_at(dataset, number) for number in layout.mixed]
+            for batch in scanner(fragments=mixed).to_batches():
+                yield batch.filter(layout.buckets.of_rows(batch) == bucket)
+
+    def _scanner(self, columns: list[str]) -> Callable[..., lance.LanceScanner]:
         dataset = self.table.open()
         varies = any(fixed_width(dataset.schema.field(name).type) is None for name in columns)
-        scanner = partial(
+        return partial(
             dataset.scanner,
             columns=columns,
             filter=self.filter,
@@ -229,6 +253,10 @@ class Scan:
             ignored_scalar_indices=self.ignored_indexes or None,
             use_stats=False,
         )
+
+    def _scanners(self, task: int, columns: list[str]) -> Iterator[lance.LanceScanner]:
+        dataset = self.table.open()
+        scanner = self._scanner(columns)
         whole = []
         for fragment_id, number, count in self._pieces(task):
             fragment = fragment_at(dataset, fragment_id)

@@ -13,6 +13,7 @@ import pyarrow as pa
 from lance_late_fetch.arrow.types import survives_spark
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.addresses import ADDRESS, live_rows
+from lance_late_fetch.reading.buckets import Buckets
 from lance_late_fetch.reading.conditions import conditions_in
 from lance_late_fetch.reading.fetch import ColumnReader
 from lance_late_fetch.reading.file_contents import CONTENT, FileContents, FileReader
@@ -137,6 +138,7 @@ class Source:
             self._statistics = statistics.of(table.store)
         dataset = open_pinned(table.pin, table.store)
         self.metadata: dict[bytes, bytes] = dataset.schema.metadata or {}
+        self.buckets = Buckets.of(dataset.schema)
         require_distinct_ids(dataset, table.pin.uri)
         rows = live_rows(dataset, table.added)
         self._rows = rows

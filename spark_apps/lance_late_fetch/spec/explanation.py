@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-ORDERED_RESULT = (
-    "The result is ordered, and keep_unchanged leaves rows where they are. Leave out the last ORDER BY. For a top-k, "
-    "write `WHERE id IN (SELECT id FROM t ORDER BY score DESC LIMIT 100)`, or from Spark 4.2 "
-    "`QUALIFY row_number() OVER (ORDER BY score DESC) <= 100`."
+WITHOUT_ORDER = (
+    "Leave out the last ORDER BY. For a top-k, write `WHERE id IN (SELECT id FROM t ORDER BY score DESC LIMIT 100)`, "
+    "or from Spark 4.2 `QUALIFY row_number() OVER (ORDER BY score DESC) <= 100`."
 )
+ORDERED_RESULT = f"The result is ordered, and keep_unchanged leaves rows where they are. {WITHOUT_ORDER}"
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Explanation:
     not_spliced: dict[str, str] = field(default_factory=dict)
     #: What a run would cost again each time.
     notes: list[str] = field(default_factory=list)
+    #: For each source with buckets, whether they are used.
+    buckets: list[str] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -83,6 +85,7 @@ class Explanation:
             lines.append(
                 f"Scan of {scan.source} reads {', '.join(scan.columns) or 'no column'}. {pushed}{limit}."
             )
+        lines += self.buckets
         if self.joins:
             lines.append(f"Joins, before Spark adapts them to the data: {', '.join(self.joins)}.")
         return lines + self.notes + [f"Warning: {warning}" for warning in self.warnings]

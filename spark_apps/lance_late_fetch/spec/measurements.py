@@ -13,6 +13,8 @@ class Scanned:
     bytes: int
     #: False if tasks were cut short, as by a LIMIT or a failure.
     is_complete: bool
+    #: The key by which Spark shuffled it, if it has no buckets.
+    shuffled_by: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ import pyarrow as pa
 from lance_late_fetch.errors import JobError
 
 RESERVED = ("_rowid", "_rowaddr", "_rowoffset", "_row_created_at_version", "_row_last_updated_at_version")
+#: In the metadata of the columns by which a table is bucketed.
+BUCKET_MARK = b"airflow-lance:bucket"
 
 
 def require_distinct(names: Sequence[str]) -> None:
@@ -35,10 +37,20 @@ def find_name(name: str, names: Sequence[str]) -> str | None:
 
 def portable(field: pa.Field) -> pa.Field:
     """Returns a field without the metadata that holds only in the table that it came from."""
-    unfit = [b"lance:field_id", b"airflow-lance:digits"]
+    unfit = [b"lance:field_id", b"airflow-lance:digits", BUCKET_MARK]
     if field.nullable:
         unfit.append(b"lance-schema:unenforced-primary-key")
-    kept = {key: value for key, value in (field.metadata or {}).items() if not key.startswith(tuple(unfit))}
+    return without_metadata(field, *unfit)
+
+
+def without_metadata(field: pa.Field, *prefixes: bytes) -> pa.Field:
+    kept = {key: value for key, value in (field.metadata or {}).items() if not key.startswith(prefixes)}
     if field.metadata:
         return field.with_metadata(kept)
     return field
+
+
+def with_bucket_mark_of(model: pa.Field, field: pa.Field) -> pa.Field:
+    if BUCKET_MARK not in (model.metadata or {}):
+        return field
+    return field.with_metadata({**(field.metadata or {}), BUCKET_MARK: model.metadata[BUCKET_MARK]})

@@ -11,7 +11,7 @@ from lance_late_fetch.errors import JobError
 
 #: Fragment id → its first data file and its deletion file. Equal values mean the same live rows.
 RowFiles = dict[int, str]
-_RANDOM_NAME = re.compile(r"[0-9a-f-]{32,}(-airflow\d+)?\.lance")
+_RANDOM_NAME = re.compile(r"[0-9a-f-]{32,}((-bucket[\w-]+)?-airflow\d+)?\.lance")
 
 
 def fragments_of(dataset: lance.LanceDataset) -> list[FragmentMetadata]:

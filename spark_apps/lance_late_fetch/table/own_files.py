@@ -80,10 +80,10 @@ class Workshop:
             dataset = lance.LanceDataset(uri, dataset.version, storage_options=options)
         return dataset.shallow_clone(self._folder, dataset.version, options)
 
-    def deliver(self, file: DataFile) -> None:
-        """Moves a data file and its blobs into the target, and gives `file` the new name."""
+    def deliver(self, file: DataFile, label: str = "") -> None:
+        """Moves a data file and its blobs into the target, and gives `file` the new name, with the label in it."""
         stem = PurePosixPath(file.path).stem
-        name = own_name(stem, self._number)
+        name = own_name(stem + label, self._number)
         self._move_all(layout.data_file(stem), layout.data_file(PurePosixPath(name).stem))
         self._move(self._folder / layout.data_file(file.path), layout.data_file(name))
         file._path = name  # Lance has no setter

@@ -12,9 +12,10 @@ from lance_late_fetch.arrow.cast import conform, conform_column
 from lance_late_fetch.arrow.growth import Step
 from lance_late_fetch.arrow.open_types import HasValue, settled
 from lance_late_fetch.arrow.schemas import parse_schema
-from lance_late_fetch.arrow.types import fits
+from lance_late_fetch.arrow.types import fits, plain_type
 from lance_late_fetch.errors import JobError, choices
-from lance_late_fetch.reading.assemble import Lookup
+from lance_late_fetch.reading.assemble import Lookup, Rows
+from lance_late_fetch.reading.buckets import Buckets
 from lance_late_fetch.reading.partition import Partition, natural_type, typed_value
 from lance_late_fetch.spec import increment
 from lance_late_fetch.spec.new_table import NewTable
@@ -26,6 +27,7 @@ from lance_late_fetch.table.own_columns import is_own
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.file_versions import require_storable, version_for_new_table
 from lance_late_fetch.writing.growth_rules import GrowthRules
+from lance_late_fetch.writing.new_buckets import have_the_same_buckets, warn_of_other_buckets, with_buckets
 from lance_late_fetch.writing.new_columns import is_abandoned, require_can_add
 from lance_late_fetch.writing.schema_growth import Growth
 
@@ -59,6 +61,7 @@ class Destination:
     open_columns: frozenset[str] = frozenset()
     #: Whether there is a table all the same, whose columns count for nothing.
     replaces_schema: bool = False
+    buckets: Buckets | None = None
 
     @property
     def changes_columns(self) -> bool:
@@ -78,6 +81,31 @@ class Destination:
         for start in range(0, rows, step):
             part = {name: array.slice(start, step) for name, array in columns.items()}
             yield self._arranged(part, min(step, rows - start))
+
+    @property
+    def inspected_columns(self) -> set[str]:
+        """The columns whose values are looked at as they are written. They cannot be spliced."""
+        names = set(self.partition.columns)
+        if self.counted_by:
+            names.update(self.counted_by.names)
+        if self.buckets:
+            names.update(self.buckets.names)
+        return names
+
+    def filler_of(self, name: str) -> str | None:
+        return self.filled_by[self.schema.names.index(name)]
+
+    def as_stored(self, rows: Rows, names: Collection[str]) -> pa.RecordBatch:
+        """Returns the values that some columns would get."""
+        columns = {}
+        for name in names:
+            filler = self.filler_of(name)
+            if filler is None:
+                array = pa.repeat(self.partition.values.get(name, pa.scalar(None)), rows.count)
+            else:
+                array = rows.columns[filler]
+            columns[name] = conform_column(array, pa.field(name, plain_type(self.schema.field(name).type)))
+        return pa.record_batch(columns)
 
     def _arranged(self, columns: dict[str, pa.Array], rows: int) -> pa.RecordBatch:
         arrays = []
@@ -135,12 +163,23 @@ def match_columns(
         require_distinct_ids(head, store.uri)
     new_table = new_table or NewTable()
     match = partial(_Match, result, store, partition, merge_schema, may_lack_members, own_column, new_table)
-    if head is None or not replace_schema:
-        return match(head).destination()
-    anew = replace(match(None).destination(), file_version=head.data_storage_version, replaces_schema=True)
-    if _has_the_same_columns(anew.schema, head.schema):
-        return match(head).destination()
-    return anew
+    if head is None:
+        return _bucketed(match(None).destination(), new_table, None)
+    if replace_schema:
+        anew = _bucketed(match(None).destination(), new_table, head.schema)
+        if not (
+            _has_the_same_columns(anew.schema, head.schema)
+            and have_the_same_buckets(anew.schema, head.schema)
+        ):
+            return replace(anew, file_version=head.data_storage_version, replaces_schema=True)
+    warn_of_other_buckets(head.schema, new_table, store.uri)
+    destination = match(head).destination()
+    return replace(destination, buckets=Buckets.of(destination.schema))
+
+
+def _bucketed(new: Destination, new_table: NewTable, replaced: pa.Schema | None) -> Destination:
+    schema = with_buckets(new.schema, new_table, replaced)
+    return replace(new, schema=schema, buckets=Buckets.of(schema))
 
 
 def _has_the_same_columns(wanted: pa.Schema, stored: pa.Schema) -> bool:

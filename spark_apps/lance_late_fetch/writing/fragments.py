@@ -17,6 +17,7 @@ from lance_late_fetch.table import layout
 from lance_late_fetch.table.fields import Layout, layout_of
 from lance_late_fetch.table.own_files import own_name, purge_number, workshop
 from lance_late_fetch.table.store import Store
+from lance_late_fetch.writing.bucket_labels import Labeller
 from lance_late_fetch.writing.destination import Destination
 from lance_late_fetch.writing.passing_errors import passing_errors_on
 
@@ -25,7 +26,7 @@ _LEGACY_VERSION = "0.1"
 
 
 def write_files(
-    batches: Iterable[pa.RecordBatch], destination: Destination
+    batches: Iterable[pa.RecordBatch], destination: Destination, labeller: Labeller | None = None
 ) -> tuple[list[FragmentMetadata], LanceSchema]:
     """Writes fragments, and returns them with the schema whose field ids they use."""
     store = destination.store
@@ -42,8 +43,9 @@ def write_files(
             written, own_schema = write_as_named(portion, destination, shop.store)
             with store.access("write to"):
                 for file in (file for fragment in written for file in fragment.files):
+                    label = labeller.label(file, layout_of(own_schema)) if labeller else ""
                     give_ids(file, layout_of(own_schema), layout_of(schema))
-                    shop.deliver(file)
+                    shop.deliver(file, label)
         fragments += written
     return fragments, schema
 

@@ -10,7 +10,7 @@ from lance_late_fetch.arrow.growth import CannotGrow, Grown, Step, grown
 from lance_late_fetch.arrow.types import has_blob
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.survey import Width, survey
-from lance_late_fetch.table.columns import portable
+from lance_late_fetch.table.columns import portable, with_bucket_mark_of
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.file_versions import can_add_columns, can_add_members
 from lance_late_fetch.writing.schema_growth import Growth, require_no_index
@@ -40,7 +40,10 @@ class GrowthRules:
         except CannotGrow as reason:
             raise Growth(stored, given).refusal(self.store, str(reason) or "that could lose data") from None
         rewrites = not found.steps.isdisjoint({Step.SETTLE, Step.WIDEN, Step.ADD_INSIDE})
-        growth = Growth(stored, portable(found.field) if found.field != stored else stored, rewrites)
+        after = stored
+        if found.field != stored:
+            after = with_bucket_mark_of(stored, portable(found.field))
+        growth = Growth(stored, after, rewrites)
         if self.head is not None and growth.changes_the_type:
             self._require_possible(self.head, growth, found)
         self._require_asked_for(stored, given, found.steps)

@@ -1,4 +1,4 @@
-"""Writes an upsert's staged rows again, with what they take over from the rows that they replace."""
+"""Writes staged rows again: into buckets, or with what an upsert's rows take over from those that they replace."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -16,11 +16,11 @@ from lance_late_fetch.writing.write_task import Staged, stage
 
 @dataclass(frozen=True)
 class MergedRows:
-    """A task. It gets the matches of the staged rows, those that replace a row first."""
+    """A task. For an upsert it gets the matches of the staged rows, those that replace a row first."""
 
     outputs: tuple[Output, ...]
     destination: Destination
-    keeps_row_ids: bool
+    keeps_row_ids: bool = False
 
     @classmethod
     def of(cls, staged: Table, old: Table, destination: Destination, *, may_splice: bool) -> "MergedRows":
@@ -35,19 +35,29 @@ class MergedRows:
             )
             for field in destination.schema
         )
+        copying = cls.copying(outputs, destination, may_splice=may_splice)
+        return replace(copying, keeps_row_ids=old.open().has_stable_row_ids)
+
+    @classmethod
+    def copying(
+        cls, outputs: tuple[Output, ...], destination: Destination, *, may_splice: bool
+    ) -> "MergedRows":
+        """The outputs are the destination's columns."""
         stored = {field.name: field for field in destination.schema}
         spliced = {}
         if may_splice:
-            spliced = plan_splices(outputs, stored, destination.file_version, stored)[0]
+            unseen = {name: stored[name] for name in stored.keys() - destination.inspected_columns}
+            spliced = plan_splices(outputs, unseen, destination.file_version, stored)[0]
         destination = replace(destination, filled_by=tuple(stored), spliced=spliced)
-        return cls(outputs, destination, old.open().has_stable_row_ids)
+        return cls(outputs, destination)
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Staged:
         ids: list[pa.Array] = []
 
         def noting_ids() -> Iterator[pa.RecordBatch]:
             for batch in batches:
-                ids.append(batch[ROW_ID].drop_null())
+                if self.keeps_row_ids:
+                    ids.append(batch[ROW_ID].drop_null())
                 yield batch
 
         staged = stage(

@@ -13,6 +13,7 @@ from lance.schema import LanceSchema
 from lance_late_fetch.reading.partition import RowsByValue
 from lance_late_fetch.reading.source import Table
 from lance_late_fetch.table import layout
+from lance_late_fetch.table.columns import portable
 from lance_late_fetch.table.fields import DROPPED_FIELD, layout_of
 from lance_late_fetch.table.pins import pin_of
 from lance_late_fetch.table.store import Store
@@ -32,6 +33,21 @@ class Staying(NamedTuple):
 
 def scratch_table(target: Store, name: str) -> AbstractContextManager[Store]:
     return target.child(layout.SCRATCH.path(name)).dropped_afterwards()
+
+
+def in_scratch(destination: Destination, scratch: Store, without: Sequence[str] = ()) -> Destination:
+    """Returns a destination with the same columns in a scratch table. It has no buckets."""
+    fields = [field for field in destination.schema if field.name not in without]
+    return Destination(
+        scratch,
+        pa.schema(map(portable, fields)),
+        destination.partition,
+        tuple(destination.filler_of(field.name) for field in fields),
+        False,
+        destination.file_version,
+        counted_by=destination.counted_by,
+        open_columns=destination.open_columns,
+    )
 
 
 def staged_table(

@@ -1,7 +1,7 @@
 """What a worker does with its share of the result: it fetches, transforms and writes it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
@@ -14,6 +14,7 @@ from lance_late_fetch.reading.assemble import Assembler, Rows
 from lance_late_fetch.reading.partition import rows_by_values
 from lance_late_fetch.spec.calls import Called
 from lance_late_fetch.table.fields import Layout, layout_of
+from lance_late_fetch.writing.bucket_labels import Labeller
 from lance_late_fetch.writing.destination import Destination
 from lance_late_fetch.writing.fragments import write_files
 from lance_late_fetch.writing.splice.fragments import write_spliced
@@ -120,6 +121,7 @@ class _Task:
         self._withheld = 0
         self._withheld_from: set[tuple[object, ...]] = set()
         self._spliced = {name: Spliced() for name in destination.spliced}
+        self._labeller = Labeller(destination.buckets)
 
     def write(self, batches: Iterable[pa.RecordBatch], calls: TransformCalls | None) -> Staged:
         destination = self._destination
@@ -132,9 +134,11 @@ class _Task:
                 destination.schema.names[destination.filled_by.index(name)]: each
                 for name, each in self._spliced.items()
             }
-            first, rest = write_spliced(rest, destination, self._arranged, ids, outcomes, self._report)
+            first, rest = write_spliced(
+                rest, destination, self._arranged, ids, outcomes, self._report, self._labeller
+            )
         arranged = (batch for rows in rest for batch in self._arranged(destination, rows))
-        fragments, schema = write_files(arranged, destination)
+        fragments, schema = write_files(arranged, destination, self._labeller)
         if ids is not None and fragments and not ids.items() <= layout_of(schema).items():
             raise TransientError(
                 f"The columns of {destination.store.uri} changed while this run was writing."
@@ -176,7 +180,7 @@ class _Task:
         self._withheld += int(is_listed.sum())
         counted_by = self._destination.counted_by
         if counted_by and is_listed.any():
-            values = withholding.as_stored(rows.only(is_listed), counted_by.names)
+            values = withholding.destination.as_stored(rows.only(is_listed), counted_by.names)
             self._withheld_from.update(rows_by_values(values, counted_by))
         return rows.only(~is_listed)
 
@@ -184,6 +188,7 @@ class _Task:
         for batch in to.arrange(rows.columns, rows.count):
             if to.counted_by:
                 self._by_partition.update(rows_by_values(batch, to.counted_by))
+            self._labeller.see(batch)
             yield batch
 
     def _report(self, rows: int) -> None:
@@ -205,6 +210,13 @@ def _beside(given: Rows, made: Rows, passing: frozenset[str]) -> Rows:
     columns = {name: given.columns[name] for name in passing}
     origins = {name: given.origins[name] for name in passing if name in given.origins}
     return Rows(columns | made.columns, given.count, origins=origins)
+
+
+def rewritten(first: Sequence[Staged], copies: Sequence[Staged]) -> list[Staged]:
+    """Returns the figures of the tasks that have first written a result, and the files of those that have copied it."""
+    figures = [replace(task, fragments=[]) for task in first]
+    files = [Staged(task.fragments, task.layout, 0, 0, {}, Counter(), {}) for task in copies]
+    return [*figures, *files]
 
 
 def require_rows(produced: int, written: int) -> None:

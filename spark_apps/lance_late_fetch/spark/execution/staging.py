@@ -18,13 +18,14 @@ from lance_late_fetch.keeping.relations import Light, Relations
 from lance_late_fetch.keeping.set_aside import set_aside
 from lance_late_fetch.modes.staging import Batches, record_reads
 from lance_late_fetch.reading.assemble import ROW, Lookup, Output, Rows
-from lance_late_fetch.reading.keys import KeyScan
+from lance_late_fetch.reading.keys import OLD, KeyScan
 from lance_late_fetch.reading.listings import describe_files
 from lance_late_fetch.reading.missing_keys import FilledNull
 from lance_late_fetch.reading.source import Table
 from lance_late_fetch.runner import Workspace
 from lance_late_fetch.spark.execution import checks as checking
 from lance_late_fetch.spark.execution import matching
+from lance_late_fetch.spark.execution.buckets import in_buckets, plan_a_copy
 from lance_late_fetch.spark.execution.relations import SparkRelations
 from lance_late_fetch.spark.execution.shuffle import POSITION, Placed, placed
 from lance_late_fetch.spark.planning.filled_nulls import filled_nulls
@@ -54,8 +55,9 @@ from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.takedowns.guard import TakedownGuard
 from lance_late_fetch.writing.destination import Destination
-from lance_late_fetch.writing.scratch import scratch_table
-from lance_late_fetch.writing.write_task import Staged, Steps, require_rows
+from lance_late_fetch.writing.merged_rows import MergedRows
+from lance_late_fetch.writing.scratch import in_scratch, scratch_table, staged_table
+from lance_late_fetch.writing.write_task import Staged, Steps, require_rows, rewritten
 
 log = logging.getLogger(__name__)
 
@@ -150,10 +152,39 @@ class SparkStaging:
         checks = self.job.target.checks
         if checks:
             checking.require_columns(checks, destination.schema.names)
+        if destination.buckets is None:
+            return self._write(self._rows, destination, steps, may_splice=may_splice)
+        # A transform may change the key, and heavy values must not go through the shuffle.
+        if steps.caller or self._plan.holds_heavy_values or (self._inputs.files and not self._other_rows):
+            return self._write_and_copy(destination, steps, may_splice=may_splice)
+        light = self._plan.light
+        rows = Placed(in_buckets(light, self._plan.outputs, destination, self._secrets), light)
+        return self._write(rows, destination, steps, may_splice=may_splice)
+
+    def _write_and_copy(self, destination: Destination, steps: Steps, *, may_splice: bool) -> list[Staged]:
+        """Writes the result to a scratch table, and copies it from there into the target's buckets."""
+        with scratch_table(self.target, f"{self.job.attempt.id}-unsorted") as scratch:
+            unsorted = in_scratch(destination, scratch)
+            first = self._write(self._rows, unsorted, steps, may_splice=may_splice)
+            copies: list[Staged] = []
+            if not any(each.called.error for each in first):
+                log.info("Sorting the rows into %s.", destination.buckets)
+                copies = self._copy(staged_table(scratch, unsorted, first), destination)
+        self._staged = rewritten(first, copies)
+        return self._staged
+
+    def _copy(self, staged: Table, destination: Destination) -> list[Staged]:
+        plan = plan_a_copy(self._spark, staged)
+        task = MergedRows.copying(plan.outputs, destination, may_splice=self.may_splice)
+        rows = in_buckets(plan.light, task.outputs, task.destination, self._secrets)
+        return self.relations.answers(rows, task, "Sort into buckets")
+
+    def _write(
+        self, rows: Placed, destination: Destination, steps: Steps, *, may_splice: bool
+    ) -> list[Staged]:
         unfetched: tuple[str, ...] = ()
         if may_splice:
             destination, unfetched = self._with_splices(destination, steps)
-        rows = self._rows
         progress = self.progress
         if rows.count is not None:
             given = "There are" if self._other_rows else "The query gives"
@@ -181,7 +212,7 @@ class SparkStaging:
         if steps.caller:
             passing = steps.passing
             handed_on = passing or steps.untouched
-        keys = {*destination.partition.columns, *(destination.counted_by or pa.schema([])).names}
+        keys = destination.inspected_columns
         if steps.withholding:
             keys.update(steps.withholding.listed.columns)
         stored = {
@@ -224,11 +255,14 @@ class SparkStaging:
             matching.by_fragment(matching.matches(self._spark, new, old)), task, "Match the keys"
         )
 
-    def merge(self, new: KeyScan, old: KeyScan, task: Callable[[Batches], R]) -> list[R]:
+    def merge(self, new: KeyScan, old: KeyScan, task: MergedRows) -> list[Staged]:
         # It gets as many tasks as have staged the rows.
         rows = matching.matched_first(
             matching.matches(self._spark, new, [old], "left"), len(new.fragment_ids)
         )
+        if task.destination.buckets:
+            first = [functions.col(OLD).isNull()] if task.keeps_row_ids else []
+            rows = in_buckets(rows, task.outputs, task.destination, self._secrets, first)
         return self.relations.answers(rows, task, "Merge with the old rows")
 
     def count_keys(self, scans: Mapping[str, Sequence[KeyScan]], condition: str) -> int:

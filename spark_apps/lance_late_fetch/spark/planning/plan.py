@@ -16,12 +16,13 @@ from lance_late_fetch.arrow.types import fits, plain_type, spark_type
 from lance_late_fetch.catalyst import jvm, physical, statement
 from lance_late_fetch.catalyst.bind import Need
 from lance_late_fetch.catalyst.physical import Physical
-from lance_late_fetch.catalyst.rewrite import ResultColumn, Rewritten, rewrite
+from lance_late_fetch.catalyst.rewrite import ResultColumn, Rewritten
 from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.reading.assemble import Lookup, Output
 from lance_late_fetch.reading.file_faults import require_sound
 from lance_late_fetch.reading.scan import Form, ScanColumn
 from lance_late_fetch.reading.source import Column, Source
+from lance_late_fetch.spark.planning.buckets import about_buckets, bound_with_useful_buckets, shuffled_by
 from lance_late_fetch.spark.sources.parquet import why_not_vectorised
 from lance_late_fetch.spark.sources.scans import build_scan
 from lance_late_fetch.spark.tasks.task_counters import ScanCounters
@@ -57,6 +58,8 @@ class Plan:
     schema: pa.Schema
     #: The rows and columns that each scan reads, with its source's name.
     reads: list[tuple[str, Selection]]
+    #: The keys by which sources without buckets are shuffled.
+    shuffled_by: dict[str, list[str]]
 
     @property
     def may_splice(self) -> bool:
@@ -126,26 +129,18 @@ def plan_frame(
     hashes_in: Store | None = None,
 ) -> Plan:
     require_distinct(frame.columns)
-    scanned = ScanCounters(frame.sparkSession)
     sources = {source.name: source for source in stand_ins.values()}
     _require_indexes(trust_indexes, sources)
-    build = partial(
-        build_scan, frame.sparkSession, counters=scanned, trust_indexes=trust_indexes, hashes_in=hashes_in
-    )
-    most_rows = []
-
-    def build_and_count(need: Need) -> tuple[DataFrame, int]:
-        scan, size, rows = build(need)
-        most_rows.append(float(max(rows, 1)))
-        return scan, size
-
-    rewritten = rewrite(frame, stand_ins, build_and_count, rows_of)
+    build = partial(build_scan, frame.sparkSession, trust_indexes=trust_indexes, hashes_in=hashes_in)
+    bound = bound_with_useful_buckets(frame, stand_ins, build, rows_of)
+    rewritten = bound.rewritten
     outputs, fetched_widths, fetched_columns = _outputs(frame, rewritten, sources)
     fields = [output.field for output in outputs]
     require_whole_names(fields, "The result", "Rename it in the query.")
     heavy = {key: column for column, key in _heavy_values(rewritten)}
     facts = physical.inspect(rewritten.light, list(heavy))
     explanation = _explain(rewritten, facts, _warnings(frame, rewritten, facts, trust_indexes))
+    explanation = replace(explanation, buckets=about_buckets(bound.scans))
     if require_late:
         _require_late(require_late, sources, explanation, _doubts(frame, stand_ins, heavy, facts))
     return Plan(
@@ -156,11 +151,14 @@ def plan_frame(
         rewritten.is_ordered,
         facts.has_shuffle,
         holds_heavy_values=bool(heavy),
-        most_rows=math.inf if facts.has_other_inputs else math.prod(most_rows),
+        most_rows=math.inf
+        if facts.has_other_inputs
+        else math.prod(float(max(scan.rows, 1)) for scan in bound.scans),
         explanation=explanation,
-        scanned=scanned,
+        scanned=bound.counters,
         schema=pa.schema(fields, _inherited_metadata(rewritten, outputs, sources)),
         reads=[(need.source.name, _selection(need, outputs)) for need in rewritten.needs],
+        shuffled_by=shuffled_by(bound.scans, facts.shuffle_keys),
     )
 
 

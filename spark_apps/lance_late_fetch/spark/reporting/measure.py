@@ -79,7 +79,14 @@ def _renamed(stages: list[Stage]) -> list[Stage]:
 
 def _scanned(plan: Plan, source: Source) -> Scanned:
     rows, size = plan.scanned.total(source.name)
-    return Scanned(source.name, source.rows, rows, size, plan.scanned.is_complete(source.name))
+    return Scanned(
+        source.name,
+        source.rows,
+        rows,
+        size,
+        plan.scanned.is_complete(source.name),
+        plan.shuffled_by.get(source.name, []),
+    )
 
 
 def _late(plan: Plan, sources: Sequence[Source], staged: Sequence[Staged]) -> list[LateColumn]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
 
@@ -11,10 +12,12 @@ from pyspark.sql.pandas.types import from_arrow_schema, from_arrow_type
 
 from lance_late_fetch.arrow.types import is_exact_in_spark, is_nanosecond, spark_type
 from lance_late_fetch.catalyst import leaves
-from lance_late_fetch.catalyst.bind import Need
+from lance_late_fetch.catalyst.bind import BuiltScan, Need
 from lance_late_fetch.catalyst.file_functions import naming_files
+from lance_late_fetch.catalyst.partitioning import Partitioning
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.addresses import ADDRESS
+from lance_late_fetch.reading.bucket_layout import TooMixed, bucket_layout
 from lance_late_fetch.reading.scan import Form, Scan, ScanColumn
 from lance_late_fetch.reading.source import Column, Source
 from lance_late_fetch.spark.tasks.shipping import shipped
@@ -29,14 +32,25 @@ _PIECES_PER_TASK = 2
 _SMALLEST_PIECE_BYTES = 32 << 20
 
 
+@dataclass(frozen=True)
+class PlannedScan:
+    need: Need
+    built: BuiltScan
+    #: How many rows it hands to Spark at most.
+    rows: int
+    #: Why it cannot be read in the buckets that its table has.
+    too_mixed: str | None
+
+
 def build_scan(
     spark: SparkSession,
     need: Need,
     counters: ScanCounters | None = None,
     trust_indexes: Sequence[str] = (),
     hashes_in: Store | None = None,
-) -> tuple[DataFrame, int, int]:
-    """Returns the scan, and how many bytes and rows it hands to Spark at most."""
+    in_buckets: bool = False,
+) -> PlannedScan:
+    """With `in_buckets`, each task reads one bucket, if the table has them and the scan reads their key."""
     for wanted in need.columns:
         _require_readable(wanted)
     source = need.source
@@ -53,6 +67,18 @@ def build_scan(
     piece_rows = max(
         scanned / tasks / _PIECES_PER_TASK, min(_SMALLEST_PIECE_BYTES / row_bytes, scanned / tasks), 1
     )
+    key = _bucket_key(need) if in_buckets else None
+    layout = None
+    too_mixed = None
+    partitioning = None
+    if key and source.buckets:
+        fragments = [each.metadata for each in source.fragments if kept is None or each.fragment_id in kept]
+        try:
+            layout = bucket_layout(source.table.open(), source.buckets, fragments)
+            partitioning = Partitioning(key, source.buckets.count, layout.is_sorted)
+            tasks = source.buckets.count
+        except TooMixed as reason:
+            too_mixed = str(reason)
     scan = Scan(
         source.table,
         need.columns or (ScanColumn(Form.ADDRESS),),
@@ -64,6 +90,7 @@ def build_scan(
         tuple(source.untrusted_indexes(trust_indexes)) if need.filters and trust_indexes else None,
         None if kept is None else tuple(kept),
         hashes_in,
+        layout,
     )
     recorders = None
     if counters:
@@ -75,7 +102,21 @@ def build_scan(
         c.column.width if c.column and c.form is Form.VALUE else _DERIVED_BYTES for c in scan.columns
     )
     frame = spark.range(0, tasks, 1, tasks).mapInArrow(task, schema)
-    return frame, int(rows * (handed + _ROW_OVERHEAD_BYTES)), scanned
+    built = BuiltScan(frame, int(rows * (handed + _ROW_OVERHEAD_BYTES)), partitioning)
+    return PlannedScan(need, built, scanned, too_mixed)
+
+
+def _bucket_key(need: Need) -> list[int] | None:
+    """Returns where the key of the source's buckets is among the scan's columns."""
+    buckets = need.source.buckets
+    positions = {
+        each.column.name: at
+        for at, each in enumerate(need.columns)
+        if each.column and each.form is Form.VALUE
+    }
+    if buckets is None or need.limit is not None or not positions.keys() >= set(buckets.names):
+        return None
+    return [positions[name] for name in buckets.names]
 
 
 def _require_readable(wanted: ScanColumn) -> None:
@@ -123,7 +164,7 @@ def runnable_stand_in(
     columns += [scanned(Form.ADDRESS, None).alias(ADDRESS)] if with_address else []
     if source.table.is_loaded:
         read += [ScanColumn(Form.FILE_NAME), ScanColumn(Form.FILE_LENGTH)]
-    scan, size, _ = build_scan(spark, Need(source, tuple(read), (), None, ()))
+    scan, size, _ = build_scan(spark, Need(source, tuple(read), (), None, ())).built
     if source.table.is_loaded:
         scan = naming_files(scan, *scan.columns[-2:])
     if refusal:

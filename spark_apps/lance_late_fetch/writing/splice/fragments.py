@@ -14,6 +14,7 @@ from lance_late_fetch.reading.assemble import Rows
 from lance_late_fetch.table import layout
 from lance_late_fetch.table.fields import Layout, layout_of
 from lance_late_fetch.table.own_files import workshop
+from lance_late_fetch.writing.bucket_labels import Labeller
 from lance_late_fetch.writing.destination import Destination
 from lance_late_fetch.writing.fragments import give_ids, write_as_named
 from lance_late_fetch.writing.splice.file import SplicedColumn, splice_file
@@ -29,6 +30,7 @@ def write_spliced(
     ids: Layout,
     outcomes: Mapping[str, Spliced],
     on_progress: Callable[[int], None],
+    labeller: Labeller,
 ) -> tuple[list[FragmentMetadata], Iterator[Rows]]:
     """Returns the fragments, with the field ids `ids`, and the batches that are still to be written.
 
@@ -61,9 +63,10 @@ def write_spliced(
                     outcomes,
                     report,
                 )
+                label = labeller.label(file, written)
                 give_ids(file, written, ids)
                 file.file_size_bytes = path.stat().st_size
-                shop.deliver(file)
+                shop.deliver(file, label)
             rows_done += fragment.physical_rows
     return fragments, itertools.chain(first_pass.left_over, batches)
 
