@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from pyspark.sql import DataFrame, functions
+from pyspark.sql import DataFrame, SparkSession, functions
 
 from lance_late_fetch.catalyst import physical
 from lance_late_fetch.spark.planning.plan import Plan
@@ -16,6 +16,11 @@ _LIGHT_ROW_BYTES = 64
 _ROWS_PER_FRAGMENT = 1_000_000
 _FEWEST_TRANSFORMED_ROWS = 64
 _CACHE_BATCH_ROWS = "spark.sql.inMemoryColumnarStorage.batchSize"
+_CACHE_IS_COMPRESSED = "spark.sql.inMemoryColumnarStorage.compressed"
+_SHUFFLE_PARTITIONS = "spark.sql.shuffle.partitions"
+_SPARKS_SHUFFLE_PARTITIONS = 200
+#: It leaves room for a query that multiplies its rows.
+_SCANNED_BYTES_PER_PARTITION = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -51,17 +56,43 @@ def placed(plan: Plan, *, is_transformed: bool = False) -> Iterator[Placed]:
     if is_tiny(plan.most_rows * row_bytes) and not is_transformed:  # sizing takes longer than writing
         yield Placed(light.coalesce(1).sortWithinPartitions(*keys), light)
         return
-    batch_rows = spark.conf.get(_CACHE_BATCH_ROWS)
-    if plan.holds_heavy_values:
-        spark.conf.set(_CACHE_BATCH_ROWS, "32")
-    # Counting, sampling for ranges and shuffling would each run the query's last stage again.
-    light.persist()
     try:
-        spark.sparkContext.setJobDescription("Query the light columns")
-        yield _counted_and_placed(light, keys, row_bytes, is_transformed=is_transformed)
+        with _set_for_a_while(spark, _settings_for(plan)):
+            # Counting, sampling for ranges and shuffling would each run the query's last stage again.
+            light.persist()
+            spark.sparkContext.setJobDescription("Query the light columns")
+            rows = _counted_and_placed(light, keys, row_bytes, is_transformed=is_transformed)
+        yield rows
     finally:
         light.unpersist()
-        spark.conf.set(_CACHE_BATCH_ROWS, str(batch_rows))
+
+
+def _settings_for(plan: Plan) -> dict[str, str]:
+    """Returns the settings under which the light query runs and is cached."""
+    spark = plan.light.sparkSession
+    settings = {_CACHE_IS_COMPRESSED: "false"}  # the cache is read only twice
+    if plan.holds_heavy_values:
+        settings[_CACHE_BATCH_ROWS] = "32"
+    # Each partition costs every task a file, and a sort a sample of its own.
+    wanted = max(2 * cores(spark), plan.scanned_bytes / _SCANNED_BYTES_PER_PARTITION)
+    if wanted < _SPARKS_SHUFFLE_PARTITIONS and spark.conf.get(_SHUFFLE_PARTITIONS, None) is None:
+        settings[_SHUFFLE_PARTITIONS] = str(math.ceil(wanted))
+    return settings
+
+
+@contextmanager
+def _set_for_a_while(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
+    before = {key: spark.conf.get(key, None) for key in settings}
+    for key, value in settings.items():
+        spark.conf.set(key, value)
+    try:
+        yield
+    finally:
+        for key, old in before.items():
+            if old is None:
+                spark.conf.unset(key)
+            else:
+                spark.conf.set(key, old)
 
 
 def by_addresses(remembered: DataFrame, widths: Mapping[str, float], *, is_transformed: bool) -> Placed:

@@ -51,6 +51,8 @@ class Plan:
     holds_heavy_values: bool
     #: The rows that a cross join of all scans would give.
     most_rows: float
+    #: The most that the scans give to Spark. It is infinite if there are other inputs.
+    scanned_bytes: float
     explanation: Explanation
     #: What the scans have read, by source.
     scanned: ScanCounters
@@ -86,6 +88,7 @@ class Plan:
             has_shuffle=True,
             holds_heavy_values=False,
             most_rows=math.inf,
+            scanned_bytes=math.inf,
         )
 
     def with_splices(
@@ -154,6 +157,7 @@ def plan_frame(
         most_rows=math.inf
         if facts.has_other_inputs
         else math.prod(float(max(scan.rows, 1)) for scan in bound.scans),
+        scanned_bytes=math.inf if facts.has_other_inputs else sum(scan.built.size for scan in bound.scans),
         explanation=explanation,
         scanned=bound.counters,
         schema=pa.schema(fields, _inherited_metadata(rewritten, outputs, sources)),
