@@ -245,7 +245,7 @@ def test_task_that_fails_after_its_first_batch(engine, days, monkeypatch):
 
 def test_executors_find_the_rows_to_replace_in_a_target_of_many_fragments(engine, days, monkeypatch):
     lance.write_dataset(read(days["t"]).take([0, 2, 1, 1, 4, 5]), engine.target, max_rows_per_file=2)
-    monkeypatch.setattr("lance_late_fetch.modes.rows._MOST_FRAGMENTS_FOR_THE_DRIVER", 1)
+    monkeypatch.setattr("lance_late_fetch.modes.rows.MOST_FRAGMENTS_FOR_THE_DRIVER", 1)
     monkeypatch.setattr("lance_late_fetch.reading.partition.Partition.offsets_in", None)  # on the driver only
     publish_day(engine, days, "a")
     assert ids(engine) == [0, 1, 2, 4, 5]

@@ -15,7 +15,6 @@ import pyarrow as pa
 
 from lance_late_fetch.arrow.value_hashes import as_binary
 from lance_late_fetch.calling.results import NOTE_TYPE, ResultFormat, checks_of, hashed, notes_in
-from lance_late_fetch.keeping.comparison import note_tables
 from lance_late_fetch.keeping.pieces import Piece, pieces_of, read_pieces
 from lance_late_fetch.keeping.relations import Batches, Light, Relation, Relations, numbers
 from lance_late_fetch.keeping.row_hashes import HashedColumn, RowHasher, halves, with_columns
@@ -110,7 +109,6 @@ class Join:
         """A row whose key was taken down gets a null hash, and so no result."""
         outputs = {output.field.name: output for output in light.outputs}
         columns = [hashed(outputs[field.name]) for field in self._format.inputs]
-        note_tables(columns, self._cache)
         task = partial(_hash_inputs, columns, self._format, self._cache, withholding, light.outputs)
         return self._relations.remembered(self._relations.extended(light.rows, task, _INPUT))
 
@@ -130,7 +128,6 @@ class Join:
             self._format.hashed_as_stored(Output(f, lookups=(each,)))
             for f, each in zip(self._format.made, lookups, strict=True)
         ]
-        note_tables(columns, self._cache)
         placed, _ = relations.placed(wanted, {"address": target.row_bytes})
         checked = relations.extended(placed, partial(_check, columns, self._cache), _IS_INTACT)
         return relations.remembered(relations.sql("SELECT * FROM {checked} WHERE is_intact", checked=checked))

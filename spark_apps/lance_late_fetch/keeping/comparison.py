@@ -15,7 +15,6 @@ from lance_late_fetch.keeping.relations import Batches, Light, Relation, Relatio
 from lance_late_fetch.keeping.row_hashes import HashedColumn, RowHasher, halves, with_columns
 from lance_late_fetch.reading.addresses import ADDRESS, addresses_of
 from lance_late_fetch.reading.assemble import Lookup, Output
-from lance_late_fetch.reading.hash_cache import note_table
 from lance_late_fetch.reading.partition import RowsByValue
 from lance_late_fetch.reading.scan import Form, ScanColumn
 from lance_late_fetch.reading.source import Source, Table
@@ -60,7 +59,6 @@ def compare(
     old_columns = [stored for _, stored in pairs]
     if destination.growths:  # the run compares again once the columns have their new types
         old_columns = []
-    note_tables([*new_columns, *old_columns], cache)
 
     hashed = relations.extended(result.rows, partial(_hash_new, new_columns, cache), _HASH)
     both = relations.united(hashed, _old_rows(relations, old, old_columns, cache))
@@ -73,14 +71,6 @@ def compare(
         planned |= share
     new = relations.sql("SELECT * FROM {difference} WHERE old IS NULL", difference=difference)
     return replace(result, rows=new), planned
-
-
-def note_tables(columns: Sequence[HashedColumn], cache: Store) -> None:
-    stores = {
-        lookup.table.store.uri: lookup.table.store for each in columns for lookup in each.output.lookups
-    }
-    for store in stores.values():
-        note_table(store, cache)
 
 
 def _both_sides(

@@ -15,7 +15,7 @@ from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.commit.requirements import Requirement, RowsUnchanged
 from lance_late_fetch.errors import ComputeAgain, JobError
 from lance_late_fetch.keeping.comparison import OldRows, compare
-from lance_late_fetch.modes.staging import Staging
+from lance_late_fetch.modes.staging import MOST_FRAGMENTS_FOR_THE_DRIVER, Staging
 from lance_late_fetch.reading.partition import (
     RowsByValue,
     partition_type,
@@ -48,7 +48,6 @@ from lance_late_fetch.writing.scratch import Staying, scratch_table, staged_tabl
 
 log = logging.getLogger(__name__)
 
-_MOST_FRAGMENTS_FOR_THE_DRIVER = 1000
 #: The values of a scope's columns → rows.
 RowCounts = Counter[tuple[object, ...]]
 
@@ -137,7 +136,7 @@ def count_by_partition(
     staging: Staging, table: Table, scope: RowsByValue, fragment_ids: Sequence[int]
 ) -> RowCounts:
     count = partial(_count, table, scope)
-    if len(fragment_ids) <= _MOST_FRAGMENTS_FOR_THE_DRIVER or not scope.columns:
+    if len(fragment_ids) <= MOST_FRAGMENTS_FOR_THE_DRIVER or not scope.columns:
         return count(fragment_ids)
     return sum(staging.spread(count, fragment_ids), Counter())
 

@@ -18,7 +18,7 @@ from lance_late_fetch.commit.requirements import Requirement, RowsUnchanged
 from lance_late_fetch.errors import ComputeAgain, JobError, LateFetchError, RowsChanged, TransientError
 from lance_late_fetch.modes.call_figures import note_calls
 from lance_late_fetch.modes.kept_rows import KeptRows, refuse_what_cannot_keep_rows
-from lance_late_fetch.modes.staging import Staging
+from lance_late_fetch.modes.staging import MOST_FRAGMENTS_FOR_THE_DRIVER, Staging
 from lance_late_fetch.modes.transforming import Transforming
 from lance_late_fetch.reading.partition import RowsByValue
 from lance_late_fetch.reading.source import Table
@@ -43,8 +43,6 @@ from lance_late_fetch.writing.withholding import Withholding
 from lance_late_fetch.writing.write_task import Staged, Steps, require_rows
 
 log = logging.getLogger(__name__)
-
-_MOST_FRAGMENTS_FOR_THE_DRIVER = 1000
 
 
 def match_rows(
@@ -172,7 +170,7 @@ def remover_for(staging: Staging, destination: Destination, rows: RowsByValue) -
     ):
         with staging.target.access("read"):
             ids = [fragment.id for fragment in remover.candidates(staging.target.head(), staging.spread)]
-        if len(ids) > _MOST_FRAGMENTS_FOR_THE_DRIVER:
+        if len(ids) > MOST_FRAGMENTS_FOR_THE_DRIVER:
             for planned in staging.spread(partial(plan_share, staging.target, rows), ids):
                 remover.planned |= planned
     return remover

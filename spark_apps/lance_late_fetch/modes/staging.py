@@ -1,6 +1,6 @@
 """What a mode may ask of the engine that runs its query. `spark/execution/staging.py` implements it with Spark."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Protocol, TypeVar
 
@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from lance_late_fetch.calling.transform import Transform
 from lance_late_fetch.commit.receipt_log import ReceiptLog
-from lance_late_fetch.keeping.relations import Light, Relations
+from lance_late_fetch.keeping.relations import Batches, Light, Relations
 from lance_late_fetch.reading.assemble import Rows
 from lance_late_fetch.reading.conditions import is_on_dates, widened
 from lance_late_fetch.reading.external_blobs import has_external_blob
@@ -31,7 +31,9 @@ from lance_late_fetch.writing.write_task import Staged, Steps
 
 T = TypeVar("T")
 R = TypeVar("R")
-Batches = Iterable[pa.RecordBatch]
+
+#: With more, the executors look through them.
+MOST_FRAGMENTS_FOR_THE_DRIVER = 1000
 
 
 class Staging(Protocol):

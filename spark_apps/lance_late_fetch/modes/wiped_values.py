@@ -12,7 +12,8 @@ from lance_late_fetch.arrow.cast import conform
 from lance_late_fetch.arrow.paths import FieldPath, field_paths, members_of
 from lance_late_fetch.arrow.types import is_list, plain_type
 from lance_late_fetch.errors import JobError
-from lance_late_fetch.modes.staging import Batches, Staging
+from lance_late_fetch.keeping.relations import Batches
+from lance_late_fetch.modes.staging import Staging
 from lance_late_fetch.reading.addresses import addresses_of
 from lance_late_fetch.reading.fetch import fetch_batches
 from lance_late_fetch.reading.keys import NEW, OLD, KeyScan

@@ -112,7 +112,7 @@ class ColumnHashes:
         self._may_save = False  # a store that refuses is not asked again
         with contextlib.suppress(LateFetchError):
             try:
-                note_table(self._table.store, self._kept_in)
+                _note_table(self._table.store, self._kept_in)
                 self._kept_in.each(self._write, unsaved)
                 self._may_save = True
             finally:
@@ -264,7 +264,7 @@ def _folder_for(table: Store) -> str:
     return f"{layout.HASHES}/{digest(folder_of(table.uri))}"
 
 
-def note_table(table: Store, kept_in: Store) -> None:
+def _note_table(table: Store, kept_in: Store) -> None:
     """Call it before hashes of a table are kept. It never raises."""
     path = f"{_folder_for(table)}/{TABLE_NOTE}"
     note = asdict(table.table)

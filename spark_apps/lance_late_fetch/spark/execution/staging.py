@@ -14,9 +14,9 @@ from pyspark.sql import DataFrame, functions
 from lance_late_fetch.calling.transform import Transform, transform_inputs
 from lance_late_fetch.catalyst import metrics
 from lance_late_fetch.errors import JobError, brief
-from lance_late_fetch.keeping.relations import Light, Relations
+from lance_late_fetch.keeping.relations import Batches, Light, Relations
 from lance_late_fetch.keeping.set_aside import set_aside
-from lance_late_fetch.modes.staging import Batches, record_reads
+from lance_late_fetch.modes.staging import record_reads
 from lance_late_fetch.reading.assemble import ROW, Lookup, Output, Rows
 from lance_late_fetch.reading.keys import OLD, KeyScan
 from lance_late_fetch.reading.listings import describe_files
