@@ -7,15 +7,22 @@ import pyarrow as pa
 import pytest
 
 import lance_late_fetch as late
-from lance_late_fetch import verbs
+from lance_late_fetch import runner, verbs
 from lance_late_fetch.errors import JobError, LateFetchError
+from lance_late_fetch.spark.driver.dry_run import explain
 from lance_late_fetch.spark.driver.run import InSession
 from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.files import Files
+from lance_late_fetch.spec.job import Job, Target
+from lance_late_fetch.spec.modes import Upsert
+from lance_late_fetch.spec.query import Query
+from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.table.pins import pin_version
+from lance_late_fetch.table.store import Store
 from tests.support import refreshes
 from tests.support.every_type import COLUMNS
 from tests.support.keeping import EMBEDS, Pair, counts, pages
+from tests.support.without_spark import LocalLauncher
 
 BEST = "SELECT * FROM t WHERE id IN (SELECT max(id) FROM t GROUP BY title)"
 
@@ -90,6 +97,16 @@ def test_ordered_result_is_refused_with_a_top_k_that_works(pair):
 def test_explain_says_whether_rows_can_be_kept_and_what_a_function_costs(engine, pair):
     assert "can keep the rows" in str(engine.explain("SELECT * FROM t", t=pair.source))
     assert "cannot keep rows" in str(engine.explain("SELECT * FROM t ORDER BY id", t=pair.source))
+
+
+def test_explain_knows_that_a_series_of_upserts_keeps_no_rows(engine, pair):
+    target = Target(Store.at(engine.target).table, Upsert(["id"]))
+    pin = pin_version(Store.at(pair.source.uri))
+    runner.run(
+        Job(Query({"t": pin.starting("target")}, "SELECT * FROM t"), target), Credentials(), LocalLauncher()
+    )
+    explanation = explain(engine.spark, Query({"t": pin}, "SELECT * FROM t"), Credentials(), target)
+    assert "cannot keep rows, because increments" in str(explanation)
 
 
 @pytest.mark.parametrize("how", ["raise", "kill"])

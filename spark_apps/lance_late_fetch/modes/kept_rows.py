@@ -86,13 +86,17 @@ class KeptRows:
 def refuse_what_cannot_keep_rows(staging: Staging) -> None:
     if staging.is_ordered:
         raise JobError(ORDERED_RESULT)
-    history = staging.log.history
-    has_increments = history is not None and INCREMENT in history.head.schema.names
-    if has_increments or any(is_series_tag(name.scope_tag) for name in staging.log.names):
+    if has_increments(staging.log):
         raise JobError(
             f"Increments are written to {staging.target.uri}, and keep_unchanged cannot tell which of its rows they "
             "own. Leave it out, or write to a new table."
         )
+
+
+def has_increments(log: ReceiptLog) -> bool:
+    """Those of an upsert leave no column."""
+    has_their_column = log.history is not None and INCREMENT in log.history.head.schema.names
+    return has_their_column or any(is_series_tag(name.scope_tag) for name in log.names)
 
 
 def keep_unchanged(staging: Staging, destination: Destination, scope: RowsByValue) -> KeptRows | None:

@@ -5,11 +5,12 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 
-import pyarrow as pa
 from pyspark.sql import SparkSession
 
 from lance_late_fetch.calling.transform import Transform, transform_inputs
+from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import JobError
+from lance_late_fetch.modes.kept_rows import has_increments
 from lance_late_fetch.reading.statistics import Statistics
 from lance_late_fetch.spark.driver.run import opened
 from lance_late_fetch.spark.planning.plan import explained, plan_frame
@@ -19,7 +20,6 @@ from lance_late_fetch.spark.sources.file_sources import FileSources, list_source
 from lance_late_fetch.spark.sources.inputs import Inputs, Sources
 from lance_late_fetch.spark.tasks.workers import PreviewTask, answers
 from lance_late_fetch.spec.explanation import ORDERED_RESULT, Explanation, Preview
-from lance_late_fetch.spec.increment import COLUMN as INCREMENT
 from lance_late_fetch.spec.job import Target
 from lance_late_fetch.spec.modes.base import require_fixed_since
 from lance_late_fetch.spec.query import Query
@@ -33,8 +33,11 @@ def explain(
 ) -> Explanation:
     """Plans a query. Without a `target`, the explanation is that for a new table."""
     head = None
+    log = None
     if target:
-        head = Store(target.table, credentials.target).open()
+        store = Store(target.table, credentials.target)
+        head = store.open()
+        log = None if head is None else ReceiptLog(store)
     with _inputs(spark, query, credentials, target) as inputs:
         plan = plan_frame(inputs.frame, inputs.stand_ins, query.require_late, query.trust_indexes)
         read = []
@@ -45,7 +48,7 @@ def explain(
             explanation = explained(plan, head.schema, head.data_storage_version, passing)
         else:
             explanation = explained(plan, None, target.mode.creates.file_version if target else None, passing)
-        notes = [_about_keeping(query, plan.is_ordered, head.schema if head is not None else None)]
+        notes = [_about_keeping(query, plan.is_ordered, log)]
         if query.functions:
             notes.append(
                 "A function in SQL runs for every row on every run. Costly work belongs in a transform, whose results "
@@ -54,10 +57,10 @@ def explain(
         return replace(explanation, notes=notes)
 
 
-def _about_keeping(query: Query, is_ordered: bool, target: pa.Schema | None) -> str:
+def _about_keeping(query: Query, is_ordered: bool, log: ReceiptLog | None) -> str:
     if is_ordered:
         return f"It cannot keep rows. {ORDERED_RESULT}"
-    if target is not None and INCREMENT in target.names:
+    if log is not None and has_increments(log):
         return "It cannot keep rows, because increments are written to its target."
     if query.transform:
         return "With keep_unchanged, it can keep rows if its transform is per_row and it has a code_version."
