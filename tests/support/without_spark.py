@@ -55,6 +55,11 @@ def matches(new, old, how):
     return these.join(those, these.column_names[:-1], join_type=how).select([NEW, OLD, ROW_ID]).sort_by(OLD)
 
 
+def first_matches(new, old):
+    pairs = matches(new, [old], "left outer")
+    return pairs.take(np.sort(np.unique(pairs[NEW], return_index=True)[1]))
+
+
 def in_buckets(rows, outputs, destination, first=None):
     """Returns the batches of each bucket's task."""
     buckets = destination.buckets
@@ -192,12 +197,15 @@ class LocalStaging:
         return [task(matches(new, old, "inner").select([OLD]).to_batches(3))]
 
     def merge(self, new, old, task):
-        pairs = matches(new, [old], "left outer")
-        rows = pairs.take(np.sort(np.unique(pairs[NEW], return_index=True)[1]))
-        if task.destination.buckets:
-            first = rows[OLD].is_null() if task.keeps_row_ids else None
-            return list(map(task, in_buckets(rows, task.outputs, task.destination, first)))
+        rows = first_matches(new, old)
         return [task(rows.take(np.arange(half, len(rows), 2)).to_batches(3)) for half in (0, 1)]
+
+    def write_merged(self, new, old, task):
+        if not task.destination.buckets:
+            return self.merge(new, old, task)
+        rows = first_matches(new, old)
+        first = rows[OLD].is_null() if task.keeps_row_ids else None
+        return list(map(task, in_buckets(rows, task.outputs, task.destination, first)))
 
     def count_keys(self, scans, condition):
         keys = pa.concat_tables(

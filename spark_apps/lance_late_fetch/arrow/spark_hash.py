@@ -122,4 +122,4 @@ def _finished(hashes: _Words, length: _Words | int) -> _Words:
 
 
 def _rotated(words: _Words, bits: int) -> _Words:
-    return words << np.uint32(bits) | words >> np.uint32(32 - bits)
+    return np.asarray(words << np.uint32(bits) | words >> np.uint32(32 - bits), np.uint32)

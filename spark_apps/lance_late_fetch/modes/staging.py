@@ -97,8 +97,11 @@ class Staging(Protocol):
     def match(self, new: KeyScan, old: Sequence[KeyScan], task: Callable[[Batches], R]) -> list[R]:
         """The same for the addresses of the `old` rows whose keys are among the `new`."""
 
-    def merge(self, new: KeyScan, old: KeyScan, task: MergedRows) -> list[Staged]:
+    def merge(self, new: KeyScan, old: KeyScan, task: Callable[[Batches], R]) -> list[R]:
         """Gives tasks each new row once, as NEW, with OLD and ROW_ID of its first match. Those with one come first."""
+
+    def write_merged(self, new: KeyScan, old: KeyScan, task: MergedRows) -> list[Staged]:
+        """Does the same, with one task for each bucket if the task's destination has any."""
 
     def count_keys(self, scans: Mapping[str, Sequence[KeyScan]], condition: str) -> int:
         """Counts the keys that meet an SQL condition. In it, each name stands for the key's rows in those scans."""

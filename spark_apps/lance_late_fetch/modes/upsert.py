@@ -205,7 +205,7 @@ class UpsertChange:
         if self._is_merged and states != self._merged_with and self._matches.new.fragment_ids:
             new = self._matches.new
             task = MergedRows.of(new.table, old.table, destination, may_splice=self._staging.may_splice)
-            self._staged = self._staging.merge(new, old, task)
+            self._staged = self._staging.write_merged(new, old, task)
             self._merged_with = states
 
     def _competes(self, log: ReceiptLog, other: Entry) -> bool:

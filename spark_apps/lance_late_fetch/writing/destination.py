@@ -93,7 +93,8 @@ class Destination:
         return names
 
     def filler_of(self, name: str) -> str | None:
-        return self.filled_by[self.schema.names.index(name)]
+        names: list[str] = self.schema.names
+        return self.filled_by[names.index(name)]
 
     def as_stored(self, rows: Rows, names: Collection[str]) -> pa.RecordBatch:
         """Returns the values that some columns would get."""

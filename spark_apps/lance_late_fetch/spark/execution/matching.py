@@ -42,8 +42,10 @@ def by_fragment(rows: DataFrame) -> DataFrame:
     return rows.select(OLD).repartition(functions.shiftright(OLD, 32)).sortWithinPartitions(OLD)
 
 
-def matched_first(pairs: DataFrame, tasks: int) -> DataFrame:
+def first_matches(spark: SparkSession, new: KeyScan, old: KeyScan) -> DataFrame:
     """Returns each new row once, with its first match. Each task gets the rows that have one before the others."""
+    pairs = matches(spark, new, [old], "left")
+    tasks = len(new.fragment_ids)  # as many as have staged the rows
     rows = pairs.groupBy(NEW).agg(functions.min(OLD).alias(OLD), functions.min_by(ROW_ID, OLD).alias(ROW_ID))
     return rows.repartitionByRange(tasks, NEW).sortWithinPartitions(functions.col(OLD).isNull(), NEW)
 

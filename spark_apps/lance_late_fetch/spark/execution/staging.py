@@ -62,6 +62,7 @@ from lance_late_fetch.writing.write_task import Staged, Steps, require_rows, rew
 log = logging.getLogger(__name__)
 
 _SAMPLE = "Try the transform"
+_MERGE = "Merge with the old rows"
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -255,15 +256,15 @@ class SparkStaging:
             matching.by_fragment(matching.matches(self._spark, new, old)), task, "Match the keys"
         )
 
-    def merge(self, new: KeyScan, old: KeyScan, task: MergedRows) -> list[Staged]:
-        # It gets as many tasks as have staged the rows.
-        rows = matching.matched_first(
-            matching.matches(self._spark, new, [old], "left"), len(new.fragment_ids)
-        )
+    def merge(self, new: KeyScan, old: KeyScan, task: Callable[[Batches], R]) -> list[R]:
+        return self.relations.answers(matching.first_matches(self._spark, new, old), task, _MERGE)
+
+    def write_merged(self, new: KeyScan, old: KeyScan, task: MergedRows) -> list[Staged]:
+        rows = matching.first_matches(self._spark, new, old)
         if task.destination.buckets:
             first = [functions.col(OLD).isNull()] if task.keeps_row_ids else []
             rows = in_buckets(rows, task.outputs, task.destination, self._secrets, first)
-        return self.relations.answers(rows, task, "Merge with the old rows")
+        return self.relations.answers(rows, task, _MERGE)
 
     def count_keys(self, scans: Mapping[str, Sequence[KeyScan]], condition: str) -> int:
         self._spark.sparkContext.setJobDescription("Count the keys")
