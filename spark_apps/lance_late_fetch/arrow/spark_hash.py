@@ -118,7 +118,7 @@ def _finished(hashes: _Words, length: _Words | int) -> _Words:
     hashes = hashes ^ np.asarray(length, np.uint32)
     hashes = (hashes ^ hashes >> 16) * np.uint32(0x85EBCA6B)
     hashes = (hashes ^ hashes >> 13) * np.uint32(0xC2B2AE35)
-    return hashes ^ hashes >> 16
+    return np.asarray(hashes ^ hashes >> 16, np.uint32)
 
 
 def _rotated(words: _Words, bits: int) -> _Words:
