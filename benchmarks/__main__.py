@@ -86,6 +86,7 @@ def _compare(
                 run_trial(trial, peers_python)
             if s3:
                 s3.requests.clear()
+            data.load_into_memory(tables)
             measured = run_trial(trial, peers_python)
             if s3:
                 measured["requests"] = len(s3.requests)

@@ -63,6 +63,12 @@ def link(original: Path, copy: Path) -> None:
     shutil.copytree(original / "data", copy / "data", copy_function=os.link)
 
 
+def load_into_memory(folder: Path) -> None:
+    """Reads the Lance tables once, so that no way pays for the one before it having emptied the page cache."""
+    for path in folder.glob("*.lance/data/*"):
+        path.read_bytes()
+
+
 def size_on_disk(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 

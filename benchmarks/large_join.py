@@ -113,6 +113,7 @@ def _compare(
     for way in turns:
         with tempfile.TemporaryDirectory(dir=comparison.tables.parent) as scratch:
             target = Path(scratch, "result")
+            data.load_into_memory(comparison.tables)
             figures[way].append(comparison.run(job, way, target))
             if not is_right(job, lance.dataset(target).to_table(), answer):
                 raise AssertionError(f"{way} has a wrong result in the job {job}")
