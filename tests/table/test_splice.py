@@ -154,7 +154,7 @@ def test_shuffled_rows_are_read_through_a_bounded_buffer(store, monkeypatch, col
     )
     assert copied_share(staged) > 0.9
     assert 3 <= len(buffers) <= 5
-    assert max(each.nbytes for each in buffers) < 1_050_000
+    assert max(map(len, buffers)) < 1_010_000
 
 
 def test_ranges_on_a_store_are_merged(tmp_path, proxy, proxied):

@@ -33,13 +33,17 @@ class Ranges(NamedTuple):
         return [Ranges(self.file, starts, stops) for starts, stops in parts]
 
 
-def read_ranges(wanted: Sequence[Ranges]) -> pa.LargeBinaryArray:
-    """Returns one value for each range. The files are those of one table."""
+def read_ranges(wanted: Sequence[Ranges]) -> NDArray[np.uint8]:
+    """Returns the bytes of all ranges, back to back. The files are those of one table."""
     portions = [portion for ranges in wanted for portion in ranges.portions()]
-    arrays = wanted[0].file.store.each(_read, portions)
-    if len(arrays) == 1:
-        return arrays[0]
-    return pa.concat_arrays(arrays)
+    bounds = np.cumsum([0, *((portion.stops - portion.starts).sum() for portion in portions)])
+    data = np.empty(bounds[-1], np.uint8)
+
+    def fill(at: int) -> None:
+        data[bounds[at] : bounds[at + 1]] = joined_bytes(_read(portions[at]))
+
+    wanted[0].file.store.each(fill, range(len(portions)))
+    return data
 
 
 def cut(data: pa.Buffer, starts: _Integers, stops: _Integers) -> pa.LargeBinaryArray:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from lance_late_fetch.reading.addresses import NO_ROW, OFFSET_MASK, Addresses
 from lance_late_fetch.reading.assemble import Lookup
-from lance_late_fetch.reading.byte_ranges import Ranges, cut, joined_bytes, read_ranges
+from lance_late_fetch.reading.byte_ranges import Ranges, cut, read_ranges
 from lance_late_fetch.reading.page_index import DataFiles, Page, read_pages
 from lance_late_fetch.table.fields import top_field
 from lance_late_fetch.table.fragments import fragment_at
@@ -22,7 +22,7 @@ Integers = NDArray[np.int64]
 _NULL_ROW = -1
 UNKNOWN_ROW = -2
 #: Rows that are wanted in another order than the source's are read this many bytes ahead.
-_BUFFER_BYTES = 128 << 20
+_BUFFER_BYTES = 256 << 20
 
 
 class KnownPage(NamedTuple):
@@ -108,14 +108,14 @@ class SourceRows:
         starts = stops - lengths
         pages = self.page_numbers[distinct]
         is_marked = self._has_null_marks[pages]
-        marks = np.where(is_marked, joined_bytes(stored)[starts], 0)
+        marks = np.where(is_marked, stored[starts], 0)
         is_sound_null = (marks == 1) & (lengths == 1 + self._value_bytes[pages])
 
         places = np.full(len(has_page), -1)
         places[has_page] = np.where(marks == 0, 2 * np.arange(len(distinct)), -1)[repeats]
         is_damaged = np.zeros(len(has_page), bool)
         is_damaged[has_page] = ((marks != 0) & ~is_sound_null)[repeats]
-        values = cut(pa.py_buffer(joined_bytes(stored)), starts + is_marked, stops)
+        values = cut(pa.py_buffer(stored), starts + is_marked, stops)
         return _Buffered(rows, values, pa.array(places, mask=places < 0), is_damaged)
 
     def _ranges_of(self, rows: Integers) -> list[Ranges]:
