@@ -65,3 +65,9 @@ class Overwrite(WritesRows):
     @property
     def replaces_schema(self) -> bool:
         return self.replace_schema
+
+    def hashed(self) -> dict[str, Any]:
+        hashed = super().hashed()
+        if self.replace_schema and self.new_table:  # it then shapes a table that exists
+            hashed["new_table"] = self.new_table.to_json()
+        return hashed
