@@ -82,9 +82,11 @@ def _settings_for(plan: Plan) -> dict[str, str]:
 
 @contextmanager
 def _set_for_a_while(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
-    before = {key: spark.conf.get(key, None) for key in settings}
-    for key, value in settings.items():
-        spark.conf.set(key, value)
+    now = {key: spark.conf.get(key, None) for key in settings}
+    # If a run in another thread has set one already, that run puts it back.
+    before = {key: value for key, value in now.items() if value != settings[key]}
+    for key in before:
+        spark.conf.set(key, settings[key])
     try:
         yield
     finally:
