@@ -28,6 +28,8 @@ _SEED = 42
 def with_hashed_window(plan: Node) -> Node:
     if not jvm.has_pattern(plan, "WINDOW") or any(jvm.has_pattern(plan, each) for each in _MAY_SHARE):
         return plan
+    if any(map(_is_sorted_scan, jvm.leaves(plan))):
+        return plan
     windows = [node for node in jvm.nodes(plan) if node.nodeName() == "Window"]
     if len(windows) != 1:
         return plan
@@ -39,3 +41,7 @@ def with_hashed_window(plan: Node) -> Node:
     rows = jvm.project(edited(window.child().output(), {}, [hashed]), window.child())
     by_hash = jvm.copy(window, {1: jvm.seq([hashed.toAttribute(), *keys])}).withNewChildren(jvm.seq([rows]))
     return plan.transformUp(jvm.scala_map([(window, jvm.project(window.output(), by_hash))]))
+
+
+def _is_sorted_scan(leaf: Node) -> bool:
+    return bool(leaf.nodeName() == "LogicalRDD" and leaf.outputOrdering().nonEmpty())
