@@ -40,6 +40,17 @@ def buckets_of(columns: Sequence[pa.Array], count: int) -> NDArray[np.int32]:
     return spark_hash(columns) % np.int32(count)
 
 
+def number_for_each_bucket(count: int) -> NDArray[np.int32]:
+    """Returns an integer for each bucket, which falls into it."""
+    tried = count
+    while True:
+        tried *= 4
+        numbers = np.arange(tried, dtype=np.int32)
+        found, firsts = np.unique(buckets_of([pa.array(numbers)], count), return_index=True)
+        if len(found) == count:
+            return numbers[firsts]
+
+
 def spark_hash(columns: Sequence[pa.Array]) -> NDArray[np.int32]:
     hashes = np.full(len(columns[0]), _SEED, np.uint32)
     for column in columns:

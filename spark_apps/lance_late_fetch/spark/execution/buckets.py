@@ -4,17 +4,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, SparkSession, functions
 from pyspark.sql.pandas.types import from_arrow_schema, from_arrow_type
 from pyspark.sql.types import StructType
 
-from lance_late_fetch.arrow.types import spark_type
+from lance_late_fetch.arrow.spark_hash import buckets_of, number_for_each_bucket
+from lance_late_fetch.arrow.types import is_bytes, is_text, spark_type
 from lance_late_fetch.catalyst import leaves
 from lance_late_fetch.reading.assemble import Assembler, Output
 from lance_late_fetch.reading.source import Source, Table
+from lance_late_fetch.reading.survey import HEAVY_BYTES
 from lance_late_fetch.spark.planning.plan import Plan, plan_frame
 from lance_late_fetch.spark.tasks.shipping import shipped
 from lance_late_fetch.writing.destination import Destination
+
+#: A number that Spark hashes into the same bucket as the row's key.
+_SAME_BUCKET = "same_bucket"
 
 
 def in_buckets(
@@ -32,13 +38,16 @@ def in_buckets(
     carried = [filler.carried for filler in fillers if filler and filler.carried]
     if len(carried) == len(fillers):
         rows = light
-        keys = list(map(_as_stored, carried, buckets.key))
+        hashed = order = list(map(_as_stored, carried, buckets.key))
     else:
-        task = _WithKeys(tuple(filter(None, fillers)), destination)
+        task = _WithBuckets(tuple(filter(None, fillers)), destination)
         added = from_arrow_schema(task.added, prefer_timestamp_ntz=True)
         rows = light.mapInArrow(shipped(task, secrets), StructType([*light.schema, *added]))
-        keys = list(map(functions.col, task.added.names))
-    return rows.repartition(buckets.count, *keys).sortWithinPartitions(*first, *keys).select(*light.columns)
+        hashed = [functions.col(_SAME_BUCKET)]
+        order = list(map(functions.col, task.added.names[1:]))
+    return (
+        rows.repartition(buckets.count, *hashed).sortWithinPartitions(*first, *order).select(*light.columns)
+    )
 
 
 def plan_a_copy(spark: SparkSession, staged: Table) -> Plan:
@@ -54,8 +63,8 @@ def _as_stored(carried: str, key: pa.Field) -> Column:
 
 
 @dataclass(frozen=True)
-class _WithKeys:
-    """A task. It adds the key to rows of which Spark has only an address."""
+class _WithBuckets:
+    """A task for rows of whose key Spark has only an address. The key may be heavy, so it adds only its start."""
 
     outputs: tuple[Output, ...]
     destination: Destination
@@ -63,17 +72,28 @@ class _WithKeys:
     @property
     def added(self) -> pa.Schema:
         assert self.destination.buckets is not None
-        key = self.destination.buckets.key
-        return pa.schema((f"bucket_key_{at}", spark_type(field.type)) for at, field in enumerate(key))
+        empty = [pa.array([], spark_type(field.type)) for field in self.destination.buckets.key]
+        starts = [(f"key_start_{at}", _start_of(key).type) for at, key in enumerate(empty)]
+        return pa.schema([(_SAME_BUCKET, pa.int32()), *starts])
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         buckets = self.destination.buckets
         assert buckets is not None
         assembler = Assembler(self.outputs)
+        numbers = number_for_each_bucket(buckets.count)
+        names = self.added.names
         for batch in batches:
-            start = 0
+            done = 0
             for rows in assembler.assemble([batch]):
                 keys = buckets.keys_in(self.destination.as_stored(rows, buckets.names))
-                light = batch.slice(start, rows.count)
-                yield pa.record_batch([*light.columns, *keys], [*light.schema.names, *self.added.names])
-                start += rows.count
+                added = [numbers[buckets_of(keys, buckets.count)], *map(_start_of, keys)]
+                light = batch.slice(done, rows.count)
+                yield pa.record_batch([*light.columns, *added], [*light.schema.names, *names])
+                done += rows.count
+
+
+def _start_of(key: pa.Array) -> pa.Array:
+    """Keys that differ only after it may be written out of order. Their file is then labelled as unsorted."""
+    if is_text(key.type) or is_bytes(key.type):
+        return pc.binary_slice(key.cast(pa.binary()), 0, HEAVY_BYTES)
+    return key

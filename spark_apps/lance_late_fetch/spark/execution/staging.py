@@ -156,7 +156,7 @@ class SparkStaging:
         if destination.buckets is None:
             return self._write(self._rows, destination, steps, may_splice=may_splice)
         # A transform may change the key, and heavy values must not go through the shuffle.
-        if steps.caller or self._plan.holds_heavy_values or (self._inputs.files and not self._other_rows):
+        if steps.caller or self._plan.holds_heavy_values or self._plan.holds_unsized_values:
             return self._write_and_copy(destination, steps, may_splice=may_splice)
         light = self._plan.light
         rows = Placed(in_buckets(light, self._plan.outputs, destination, self._secrets), light)

@@ -12,7 +12,7 @@ from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import ArrayType, DataType, MapType, StructType, TimestampType
 
 from lance_late_fetch.arrow.paths import require_whole_names
-from lance_late_fetch.arrow.types import fits, plain_type, spark_type
+from lance_late_fetch.arrow.types import fits, fixed_width, plain_type, spark_type
 from lance_late_fetch.catalyst import jvm, physical, statement
 from lance_late_fetch.catalyst.bind import Need
 from lance_late_fetch.catalyst.physical import Physical
@@ -49,6 +49,8 @@ class Plan:
     has_shuffle: bool
     #: Whether Spark itself holds heavy values, because the query computes on them.
     holds_heavy_values: bool
+    #: Whether it also holds values of unknown size, which no Lance source has shown to be light.
+    holds_unsized_values: bool
     #: The rows that a cross join of all scans would give.
     most_rows: float
     #: The most that the scans give to Spark. It is infinite if there are other inputs.
@@ -87,6 +89,7 @@ class Plan:
             is_ordered=is_ordered,
             has_shuffle=True,
             holds_heavy_values=False,
+            holds_unsized_values=False,
             most_rows=math.inf,
             scanned_bytes=math.inf,
         )
@@ -154,6 +157,7 @@ def plan_frame(
         rewritten.is_ordered,
         facts.has_shuffle,
         holds_heavy_values=bool(heavy),
+        holds_unsized_values=any(map(_is_unsized, rewritten.columns, fields)),
         most_rows=math.inf
         if facts.has_other_inputs
         else math.prod(float(max(scan.rows, 1)) for scan in bound.scans),
@@ -193,6 +197,10 @@ def _outputs(frame: DataFrame, rewritten: Rewritten, sources: Mapping[str, Sourc
             labels[address, origin.name] = origin.label
         outputs.append(Output(_result_field(column, spark_field.dataType), column.carried, tuple(lookups)))
     return _Outputs(tuple(outputs), widths, labels)
+
+
+def _is_unsized(column: ResultColumn, field: pa.Field) -> bool:
+    return not column.origins and fixed_width(field.type) is None
 
 
 def _warnings(frame: DataFrame, rewritten: Rewritten, facts: Physical, trusted: Sequence[str]) -> list[str]:
