@@ -1,5 +1,6 @@
 """Spark writes buckets, and joins them without a shuffle."""
 
+import random
 import re
 from collections import Counter
 
@@ -71,17 +72,30 @@ def test_join_has_no_shuffle_and_no_sort_and_heavy_columns_stay_late(engine, pla
     assert ("SortMergeJoin" in physical, "Sort [" in physical, "Exchange" in physical) == (True, False, False)
 
 
+def test_window_over_text_sorts_by_a_hash_unless_the_rows_are_sorted(engine, plain):
+    sql = "SELECT id, count(*) OVER (PARTITION BY url) AS n FROM t"
+    table = bucketed(engine, plain)
+    plans = [
+        engine.plan(sql, t=each).light._jdf.queryExecution().executedPlan().toString()
+        for each in (plain, table)
+    ]
+    assert ("Sort [partition_hash" in plans[0], "Sort [" in plans[1]) == (True, False)
+    assert (
+        rows(engine.result(sql, t=plain))
+        == rows(engine.result(sql, t=table))
+        == rows(engine.eager(sql, t=plain))
+    )
+
+
 def test_explain_says_why_buckets_are_not_used(engine, plain):
     table = bucketed(engine, plain)
-    no_use = {
-        "No buckets: t has 3 buckets by url, but no join, grouping or window of this plan can use them."
-    }
     for sql in (
         "SELECT * FROM t",
         "SELECT ds, count(url) AS n FROM t GROUP BY ds",
         "SELECT DISTINCT upper(url) AS u FROM t",
     ):
-        assert about_buckets(engine, sql, t=table) == no_use
+        (line,) = about_buckets(engine, sql, t=table)
+        assert line.startswith("No buckets: t has 3 buckets by url, but they would spare no shuffle.")
     assert about_buckets(engine, JOIN, t=plain) == set()
     table.insert(read(plain)[:2])
     assert about_buckets(engine, JOIN, t=table) == {
@@ -102,7 +116,6 @@ def test_plan_knows_where_buckets_would_have_helped(engine, plain):
 WAYS = {
     "a computed heavy value": {"sql": "SELECT id, url, upper(html) AS html FROM t"},
     "a transform": {"transform": steps.upper_ds, "new_table": NewTable(bucket_by=["ds"], buckets=3)},
-    "a heavy key": {"new_table": NewTable(bucket_by=["html"], buckets=3)},
     "a key of another type": {
         "sql": "SELECT id, CAST(id AS INT) AS n FROM t",
         "new_table": NewTable({"id": "int64", "n": "int64"}, bucket_by="n", buckets=3),
@@ -124,6 +137,24 @@ def test_any_result_reaches_its_buckets(engine, plain, options):
     assert rows(read(engine.target)) == rows(read(f"{engine.target}-plain"))
     assert (receipt.rows, require_true_layout(Store.at(engine.target))) == (60, "sorted")
     assert not Store.at(engine.target).list("_airflow_lance/scratch")
+
+
+@pytest.mark.parametrize(
+    ("sql", "key"),
+    [
+        ("SELECT * FROM t", "wide"),
+        (
+            "SELECT id, array_join(transform(sequence(1, 150), n -> md5(concat(id, '-', n))), '') AS made FROM t",
+            "id",
+        ),
+    ],
+)
+def test_no_heavy_value_is_shuffled_into_the_buckets(engine, sql, key):
+    chance = random.Random(0)
+    source = engine.table(pa.table({"id": range(100), "wide": [chance.randbytes(5000) for _ in range(100)]}))
+    receipt = engine.run(sql, {"t": source}, new_table=NewTable(bucket_by=key, buckets=3))
+    assert 0 < receipt.shuffle_bytes < 50_000 < receipt.written_bytes / 4
+    assert require_true_layout(Store.at(engine.target)) == "sorted"
 
 
 def test_kept_rows_stay_in_their_buckets(engine, plain):

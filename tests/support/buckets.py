@@ -224,14 +224,16 @@ class Twins:
     def follow(self):
         """Increments and skip_unchanged treat both alike. An index finds what a scan finds."""
         outcomes = []
+        skipped = []
         for store in self.stores:
             pin = pin_version(store)
             copy = Store.at(f"{store.uri}-copy")
             job = Job(
                 Query({"t": pin}, "SELECT * FROM t"),
                 Target(copy.table, Overwrite(skip_unchanged=True, allow_empty=True)),
+                settings="any",
             )
-            runner.run(job, Credentials(), LocalLauncher(reads=[Selection()]))
+            skipped.append(runner.run(job, Credentials(), LocalLauncher(reads=[Selection()])).was_up_to_date)
             assert contents(copy, ["id", "k", "page"]) == contents(store, ["id", "k", "page"])
             added = Store.at(f"{store.uri}-added")
             job = Job(
@@ -248,7 +250,7 @@ class Twins:
             ]
             assert found[0] == found[1]
         assert None in outcomes or outcomes[0] == outcomes[1]
-        return "refused" if None in outcomes else "followed"
+        return Counter({"refused" if None in outcomes else "followed": 1, "skipped": skipped[0]})
 
     def ask(self):
         """Returns whether the query has used the buckets."""
@@ -279,8 +281,8 @@ def play(folder, seed, steps, engine=None):
         met[lies] += 1
         if engine and step % 2:
             met["asked with buckets"] += twins.ask()
-        if not engine and twins.chance.random() < 0.4:
-            met[twins.follow()] += 1
+        if not engine and twins.chance.random() < 0.5:
+            met += twins.follow()
     return met
 
 

@@ -16,8 +16,10 @@ from lance_late_fetch.spec.job import Job, Target
 from lance_late_fetch.spec.modes import Overwrite, ReplacePartition
 from lance_late_fetch.spec.new_table import NewTable
 from lance_late_fetch.spec.query import Query
+from lance_late_fetch.spec.reads import Selection
 from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.table.fragments import data_files, fragments_of, has_random_name
+from lance_late_fetch.table.pins import pin_version
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing import fragments
 from tests.support import without_spark
@@ -50,7 +52,7 @@ def compact(store, purge=False, **options):
 
 def test_random_histories(tmp_path, share):
     met = sum((play(tmp_path / str(seed), seed, 8) for seed in range(share(len(KEYS)))), Counter())
-    assert {"sorted", "unsorted", "followed"} <= met.keys()
+    assert {"sorted", "unsorted", "followed", "skipped"} <= met.keys()
     assert met["mixed"] + met["no buckets"]
 
 
@@ -147,15 +149,35 @@ def test_writer_labels_only_what_it_has_seen(table, monkeypatch, shares, lies):
     assert require_true_layout(table) == lies
 
 
-def test_replace_schema_gives_a_table_its_buckets_and_keeps_them(table, caplog):
+def test_replace_schema_gives_a_table_its_buckets_or_none(table, caplog):
     publish(table, rows(), Overwrite())
     with caplog.at_level(logging.WARNING):
         publish(table, rows())
     assert "exists with no buckets, so bucket_by has no effect" in caplog.text
     publish(table, rows(), Overwrite(new_table=BY_V, replace_schema=True))
     assert require_true_layout(table) == "sorted"
-    publish(table, rows(more=range(100)).select(["more", "v", "id"]), Overwrite(replace_schema=True))
-    assert (str(Buckets.of(table.head().schema)), require_true_layout(table)) == ("4 buckets by v", "sorted")
+    more = rows(more=range(100)).select(["more", "v", "id"])
+    publish(table, more, Overwrite(new_table=NewTable(bucket_by="v", buckets=3), replace_schema=True))
+    assert (str(Buckets.of(table.head().schema)), require_true_layout(table)) == ("3 buckets by v", "sorted")
+    publish(table, more, Overwrite(replace_schema=True))
+    assert Buckets.of(table.head().schema) is None
+    assert "drops its 3 buckets by v" in caplog.text
+
+
+def test_skip_unchanged_runs_for_a_new_table_that_replaces_the_schema(table):
+    source = Store.at(f"{table.uri}-source")
+    lance.write_dataset(rows(), source.uri)
+
+    def is_skipped(new_table, replace_schema=True):
+        mode = Overwrite(new_table=new_table, replace_schema=replace_schema, skip_unchanged=True)
+        job = Job(
+            Query({"t": pin_version(source)}, "SELECT * FROM t"), Target(table.table, mode), settings="any"
+        )
+        return runner.run(job, Credentials(), without_spark.LocalLauncher(reads=[Selection()])).was_up_to_date
+
+    wider = NewTable({"id": "int64", "v": "int64"})
+    assert [is_skipped(each) for each in (None, None, BY_V, BY_V, wider)] == [False, True, False, True, False]
+    assert [is_skipped(each, replace_schema=False) for each in (None, BY_V)] == [False, True]
 
 
 def test_copy_of_a_bucketed_table_is_plain(table):

@@ -63,7 +63,8 @@ def match_rows(
     )
     if destination.buckets and staging.is_ordered:
         raise JobError(
-            f"The result is ordered, and {staging.target.uri} is stored in {destination.buckets}. {WITHOUT_ORDER}"
+            f"The result is ordered, and {staging.target.uri} is stored in {destination.buckets}. {WITHOUT_ORDER} "
+            "To drop the buckets, overwrite the table with replace_schema."
         )
     require_atomic_commits(staging.target)
     what = f"What this run would write to {staging.target.uri}"

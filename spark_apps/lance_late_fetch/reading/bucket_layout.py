@@ -64,7 +64,7 @@ def _require_few(
     if len(mixed) > _MOST_MIXED_FRAGMENTS or mixed_rows * buckets.count > all_rows:
         raise TooMixed(
             f"{counted(mixed_rows, 'row')} in {counted(len(mixed), 'fragment')} were not written into a bucket, or "
-            "their key was changed since. Replace their partitions, or overwrite the table with its own rows"
+            "their key was changed since. Write those rows again, without keep_unchanged"
         )
 
 

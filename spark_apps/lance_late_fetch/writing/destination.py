@@ -27,7 +27,12 @@ from lance_late_fetch.table.own_columns import is_own
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.file_versions import require_storable, version_for_new_table
 from lance_late_fetch.writing.growth_rules import GrowthRules
-from lance_late_fetch.writing.new_buckets import have_the_same_buckets, warn_of_other_buckets, with_buckets
+from lance_late_fetch.writing.new_buckets import (
+    have_the_same_buckets,
+    warn_of_lost_buckets,
+    warn_of_other_buckets,
+    with_buckets,
+)
 from lance_late_fetch.writing.new_columns import is_abandoned, require_can_add
 from lance_late_fetch.writing.schema_growth import Growth
 
@@ -165,21 +170,22 @@ def match_columns(
     new_table = new_table or NewTable()
     match = partial(_Match, result, store, partition, merge_schema, may_lack_members, own_column, new_table)
     if head is None:
-        return _bucketed(match(None).destination(), new_table, None)
+        return _bucketed(match(None).destination(), new_table)
     if replace_schema:
-        anew = _bucketed(match(None).destination(), new_table, head.schema)
+        anew = _bucketed(match(None).destination(), new_table)
         if not (
             _has_the_same_columns(anew.schema, head.schema)
             and have_the_same_buckets(anew.schema, head.schema)
         ):
+            warn_of_lost_buckets(head.schema, new_table, store.uri)
             return replace(anew, file_version=head.data_storage_version, replaces_schema=True)
     warn_of_other_buckets(head.schema, new_table, store.uri)
     destination = match(head).destination()
     return replace(destination, buckets=Buckets.of(destination.schema))
 
 
-def _bucketed(new: Destination, new_table: NewTable, replaced: pa.Schema | None) -> Destination:
-    schema = with_buckets(new.schema, new_table, replaced)
+def _bucketed(new: Destination, new_table: NewTable) -> Destination:
+    schema = with_buckets(new.schema, new_table)
     return replace(new, schema=schema, buckets=Buckets.of(schema))
 
 

@@ -13,13 +13,11 @@ from lance_late_fetch.table.columns import BUCKET_MARK, find_name, without_metad
 log = logging.getLogger(__name__)
 
 
-def with_buckets(schema: pa.Schema, new_table: NewTable, replaced: pa.Schema | None) -> pa.Schema:
-    """Marks the key's columns. A schema that replaces another keeps that one's buckets, unless others are asked for."""
+def with_buckets(schema: pa.Schema, new_table: NewTable) -> pa.Schema:
+    """Marks the key's columns, and no others."""
     fields = [without_metadata(field, BUCKET_MARK) for field in schema]
     buckets = _asked_for(schema, new_table)
-    if buckets is None and replaced is not None:
-        buckets = Buckets.of(replaced)
-    if buckets is not None and set(buckets.names) <= set(schema.names):
+    if buckets:
         fields = list(map(buckets.marked, fields))
     return pa.schema(fields, schema.metadata)
 
@@ -38,6 +36,12 @@ def warn_of_other_buckets(stored: pa.Schema, new_table: NewTable, uri: str) -> N
         uri,
         buckets or "no buckets",
     )
+
+
+def warn_of_lost_buckets(stored: pa.Schema, new_table: NewTable, uri: str) -> None:
+    buckets = Buckets.of(stored)
+    if buckets and not new_table.bucket_by:
+        log.warning("Replacing the schema of %s drops its %s. To keep them, give bucket_by.", uri, buckets)
 
 
 def _asked_for(schema: pa.Schema, new_table: NewTable) -> Buckets | None:

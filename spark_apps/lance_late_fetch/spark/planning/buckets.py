@@ -14,6 +14,11 @@ from lance_late_fetch.reading.source import Source
 from lance_late_fetch.spark.sources.scans import PlannedScan
 from lance_late_fetch.spark.tasks.task_counters import ScanCounters
 
+_OF_NO_USE = (
+    "they would spare no shuffle. That takes a grouping or window by their key, or a join on exactly that key with a "
+    "table that is too large to broadcast and has no other buckets"
+)
+
 
 @dataclass(frozen=True)
 class Bound:
@@ -61,7 +66,7 @@ def _about(scan: PlannedScan) -> str:
     source = scan.need.source
     partitioning = scan.built.partitioning
     if partitioning is None:
-        why = scan.too_mixed or "no join, grouping or window of this plan can use them"
+        why = scan.too_mixed or _OF_NO_USE
         return f"No buckets: {source.name} has {source.buckets}, but {why}."
     used = f"Buckets: {source.name} is read in its {source.buckets}, with no shuffle"
     if partitioning.is_sorted:
