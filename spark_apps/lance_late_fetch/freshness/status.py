@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import partial
 from typing import TypeVar
 
@@ -24,7 +24,8 @@ from lance_late_fetch.reading.partition import Partitions, distinct_rows, partit
 from lance_late_fetch.reading.source import files_of
 from lance_late_fetch.reading.statistics import FEWEST_FILES, TableStatistics
 from lance_late_fetch.spec.status import PartitionStatus, RecentRun, Run, State, TableStatus
-from lance_late_fetch.spec.values import MOST_PARTITIONS, PartitionText, day_of, in_order_of_values
+from lance_late_fetch.spec.timeline import timeline_of
+from lance_late_fetch.spec.values import MOST_PARTITIONS, PartitionText, in_order_of_values
 from lance_late_fetch.table.columns import find_name
 from lance_late_fetch.table.fragments import fragments_of
 from lance_late_fetch.table.history import History
@@ -37,7 +38,6 @@ StaleAbove = Callable[[Published], list[str]]
 _Describe = Callable[[PartitionText, int, Published | None], PartitionStatus]
 _MOST_LISTED = 10 * MOST_PARTITIONS
 _RECENT_RUNS = 10
-_LONGEST_GAP_DAYS = 2 * 366
 
 
 def table_status(
@@ -63,7 +63,6 @@ def table_status(
             all_rows = describe({}, history.head.count_rows(), published)
         _mark_failed_tries(listed, names, freshness.log)
         recent = _recent_runs(freshness.log)
-    ordered = in_order_of_values(each.partition for each in listed.values())
     return TableStatus(
         uri=history.store.uri,
         version=history.head.version,
@@ -71,7 +70,7 @@ def table_status(
         bytes=files_of("", history.head.get_fragments()).bytes,
         as_of=as_of,
         columns=names,
-        partitions=_with_gaps([listed[_key(partition)] for partition in ordered]),
+        partitions=_with_gaps(listed),
         name=history.store.table.name,
         recent_runs=recent,
         all_rows=all_rows,
@@ -259,16 +258,12 @@ def _state(published: Published) -> State:
     return State.UNCHECKED
 
 
-def _with_gaps(listed: list[PartitionStatus]) -> list[PartitionStatus]:
-    """Adds the days that are missing between two others. A very long gap comes of a stray date, and is left out."""
-    days = sorted(day for each in listed if (day := day_of(each.partition)))
-    if not days:
-        return listed
-    (column,) = listed[0].partition
-    gaps = [
-        PartitionStatus({column: str(day + timedelta(count))}, 0, State.MISSING)
-        for day, following in itertools.pairwise(days)
-        if (following - day).days <= _LONGEST_GAP_DAYS
-        for count in range(1, (following - day).days)
-    ]
-    return sorted([*listed, *gaps], key=lambda each: each.partition[column] or "")
+def _with_gaps(listed: dict[_Key, PartitionStatus]) -> list[PartitionStatus]:
+    """Returns them in order, with the hours, days, weeks or months that are missing between two others."""
+    partitions = in_order_of_values(each.partition for each in listed.values())
+    timeline = timeline_of(partitions)
+    if timeline:
+        partitions += itertools.islice(timeline.gaps(partitions), _MOST_LISTED)
+        latest = datetime.max.replace(tzinfo=UTC)
+        partitions.sort(key=lambda partition: timeline.moment(partition) or latest)
+    return [listed.get(_key(each)) or PartitionStatus(each, 0, State.MISSING) for each in partitions]
