@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from datetime import timedelta
 
 import lance
@@ -12,6 +13,7 @@ from click.testing import CliRunner
 from airflow_lance.cli import main
 from lance_late_fetch.freshness.record import PATH as RECORD
 from lance_late_fetch.maintenance import maintain
+from lance_late_fetch.table.pins import pin_version
 from lance_late_fetch.table.store import Store
 from tests.support.changes import delete
 from tests.support.days import COPY, UNSEEN, Days, clean, day, numbers
@@ -121,6 +123,51 @@ def test_daily_run_of_the_same_job_counts(days):
     days.append(4)
     days.daily(4)
     assert days.backfill(range(5)) == []
+
+
+def with_pin(days, pin):
+    """Runs a backfill as a task does that is cleared without its snapshot task."""
+    job = days.job(ALL)
+    result = days.run(replace(job, query=replace(job.query, sources={"t": pin}))).to_json()
+    return numbers(result["published"]), numbers(result["out_of_date"])
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+@pytest.mark.parametrize("change", ["late rows", "a delete", "a new column"])
+def test_change_after_the_pin_leaves_its_day_out_of_date(days, change, is_recorded):
+    pin = pin_version(Store.at(days.source))
+    apply, expected = SOURCE_CHANGES[change]
+    apply(days, lance.dataset(days.source))
+    if is_recorded:
+        days.backfill([])
+    assert (with_pin(days, pin), days.launcher.launches) == (([], expected), 0)
+    assert days.backfill(ALL, merge_schema=change == "a new column") == expected
+
+
+def test_change_before_the_pin_runs_whatever_came_after_it(days):
+    days.append(1)
+    pin = pin_version(Store.at(days.source))
+    days.append(1, 2)
+    days.backfill([])
+    assert with_pin(days, pin) == ([1], [2])
+
+
+def test_old_pin_undoes_no_later_run_unless_its_version_was_chosen(days):
+    pin = pin_version(Store.at(days.source))
+    days.append(1, 2)
+    days.backfill(ALL)
+    assert (with_pin(days, pin), states(days.target)) == (([], []), {"up to date"})
+    days.append(2)
+    assert with_pin(days, pin) == ([], [2])
+    assert with_pin(days, replace(pin, chosen=True)) == ([1, 2], [])
+
+
+def test_new_table_with_fewer_versions_is_no_old_pin(days):
+    lance.LanceDataset.drop(days.source)
+    days.append(*ALL)
+    pin = pin_version(Store.at(days.source))
+    days.append(7), days.append(7)
+    assert with_pin(days, pin) == ([0, 1, 2, 3], [])
 
 
 def test_secret_stays_out_of_the_receipt(tmp_path):

@@ -137,6 +137,18 @@ class Freshness:
                 return self._with_inputs(target, published, known, current)
         return None
 
+    def compare_anew(self, published: Published, name: str, history: History) -> Answer:
+        """Compares one source with any of its versions. It neither trusts nor records a change that was found."""
+        reads = published.publication.reads or Reads()
+        has_had_a_lift = self._takedowns.has_had_a_lift(history, after_lifts=reads.hidden_at.get(name))
+        if has_had_a_lift or reads.schemas.get(name) != history.schema_hash:
+            return Answer.CHANGED
+        known = self._record.checked.get(PartitionScope(published.partition).tag)
+        checked_up_to = {}
+        if known and known.attempt == published.name.attempt:
+            checked_up_to = dict(known.sources)
+        return self._check_source(published, name, history, checked_up_to)
+
     def save(self) -> None:
         """Keeps the checks for the next time. It never raises."""
         if self._record.checked != self._saved:
@@ -252,7 +264,7 @@ class Freshness:
         since = checked_up_to.get(name)
         is_behind = since is not None and history.head.version < since.version
         if since is None or is_behind:
-            since = self._pin_that_was_read(published.name, name)
+            since = self.pin_that_was_read(published.name, name)
         key = published.name.attempt, name, history, since
         if key not in self._compared:
             with history.store.access("read"):
@@ -283,7 +295,7 @@ class Freshness:
             return Answer.UNKNOWN
         return Answer.SAME
 
-    def _pin_that_was_read(self, receipt_name: ReceiptName, source: str) -> Pin:
+    def pin_that_was_read(self, receipt_name: ReceiptName, source: str) -> Pin:
         """A run that found its own target missing has no pin of it."""
         entry = self._entry(receipt_name)
         pin = entry and entry.receipt.sources.get(source)

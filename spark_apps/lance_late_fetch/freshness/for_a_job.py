@@ -2,10 +2,10 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from lance_late_fetch.changes.selected_rows import Answer
 from lance_late_fetch.commit.receipt_log import ReceiptLog
@@ -16,6 +16,7 @@ from lance_late_fetch.freshness.status import table_status
 from lance_late_fetch.reading.listings import FilesHash
 from lance_late_fetch.reading.partition import partition_in
 from lance_late_fetch.reading.statistics import Statistics
+from lance_late_fetch.spec.backfilled import Skip
 from lance_late_fetch.spec.job import Job, query_hash
 from lance_late_fetch.spec.modes import ReplacePartition
 from lance_late_fetch.spec.pin import Pin
@@ -35,6 +36,13 @@ log = logging.getLogger(__name__)
 _SECONDS_AFTER_A_RUN = 60
 
 
+class Verdict(NamedTuple):
+    """What `skip_unchanged` makes of a partition. It has neither field if no run has published that."""
+
+    skip: Skip | None = None
+    reason_to_run: str | None = None
+
+
 class JobFreshness:
     """Compares what earlier runs have read with the job's sources."""
 
@@ -49,7 +57,7 @@ class JobFreshness:
         self._at_head = cache(self._open_at_head)
 
     def check(self, partition: PartitionText) -> Published | None:
-        """Compares with the versions that the job has pinned."""
+        """Compares with the versions that the job has pinned, or with the latest if it was made from later ones."""
         with self._target.access("check the partitions of"):
             return self.checks.check(partition, self._pinned)
 
@@ -67,6 +75,31 @@ class JobFreshness:
     def reason_to_run(self, published: Sequence[Published], files_hash: FilesHash) -> str | None:
         reasons = (reason_to_run(self._job, each, files_hash) for each in published)
         return next(filter(None, reasons), None)
+
+    def judge(self, run: Job, partition: PartitionText, files_hash: FilesHash) -> Verdict:
+        """A change after the job's pin is no reason to run, because the job would publish the old rows again."""
+        published = self.check(partition)
+        if published is None:
+            return Verdict()
+        with self._target.access("check the partitions of"):
+            pinned = self._pinned_sources(published)
+            rewound = [name for name in pinned if self._goes_back(published, name)]
+            changed_later = [name for name in pinned if self._has_changed_after_pin(published, name)]
+        up_to_the_pins = replace(
+            published,
+            inputs=published.inputs | dict.fromkeys(changed_later, Answer.SAME),
+            changed_schemas=[name for name in published.changed_schemas if name not in changed_later],
+        )
+        reason = reason_to_run(run, up_to_the_pins, files_hash)
+        if reason:
+            return Verdict(reason_to_run=reason)
+        if rewound:
+            return Verdict(reason_to_run=f"it was made from another version of {rewound[0]}")
+        if changed_later:
+            return Verdict(Skip.OUT_OF_DATE)
+        if published.is_edited:
+            return Verdict(Skip.EDITED)
+        return Verdict(Skip.UNCHANGED)
 
     def outdated(self) -> dict[str, Any] | None:
         """Checks all partitions after a run, and returns `Receipt.outdated`. It never raises."""
@@ -112,6 +145,50 @@ class JobFreshness:
         typed = partition_in(history.head.schema, mode.named_partition)
         return None if typed is None else typed.text
 
+    def _pinned_sources(self, published: Published) -> list[str]:
+        """Returns the other tables that both the partition's run and this job read, under the same name."""
+        run = published.publication
+        schemas = run.reads.schemas if run.reads else {}
+        return [
+            name
+            for name, pin in self._job.query.pins.items()
+            if schemas.get(name) and name in published.inputs and self._is_same_table(run.sources[name], pin)
+        ]
+
+    @staticmethod
+    def _is_same_table(read: Mapping[str, Any], pin: Pin) -> bool:
+        return "version" in read and folder_of(read["uri"]) == folder_of(pin.uri)
+
+    def _has_read_a_later_version(self, published: Published, name: str) -> bool:
+        return bool(published.publication.sources[name]["version"] > self._job.query.pins[name].version)
+
+    def _goes_back(self, published: Published, name: str) -> bool:
+        """Whether the job's pin has a lower version than was read, for another reason than that it is older."""
+        if not self._has_read_a_later_version(published, name):
+            return False
+        pin = self._job.query.pins[name]
+        head = self._at_head(name)
+        if pin.chosen or head is None:
+            return True
+        read = self.checks.pin_that_was_read(published.name, name)
+        with head.store.access("read"):
+            return not (head.is_table_of(pin) and head.is_table_of(read))
+
+    def _has_changed_after_pin(self, published: Published, name: str) -> bool:
+        """Whether the rows that were read have changed, but not up to the job's pin."""
+        has_changed = name in published.changed_sources
+        if self._has_read_a_later_version(published, name):
+            return has_changed
+        head = self._at_head(name)
+        if head is None or head.head.version <= self._job.query.pins[name].version:
+            return False
+        # A run with a later pin may have recorded the change.
+        if has_changed and self.checks.compare_anew(published, name, self._at_pin(name)) is not Answer.SAME:
+            return False
+        if published.inputs[name] is Answer.UNKNOWN:
+            return False
+        return self.checks.compare_anew(published, name, head) is Answer.CHANGED
+
     def _newly_outdated(self) -> list[Published]:
         deadline = time.monotonic() + _SECONDS_AFTER_A_RUN
         columns = self.checks.publications.partition_columns()
@@ -153,6 +230,8 @@ class JobFreshness:
         source = self._source_like(name, read)
         if source is None:
             return None
+        if read.version > self._job.query.pins[source].version:
+            return self._at_head(source)
         return self._at_pin(source)
 
     def _latest(self, name: str, read: Pin) -> History | None:

@@ -10,7 +10,7 @@ from datetime import timedelta
 from lance_late_fetch.commit.order import take_place
 from lance_late_fetch.errors import JobError, LateFetchError, NoWordFromDriver, Superseded, TransientError
 from lance_late_fetch.freshness.failed_tries import forget_failures, noting_failure
-from lance_late_fetch.freshness.for_a_job import reason_to_run
+from lance_late_fetch.freshness.for_a_job import Verdict
 from lance_late_fetch.reading.listings import FilesHash, hasher_without_spark
 from lance_late_fetch.reading.partition import partition_in
 from lance_late_fetch.runner.procedure import OpenStaging, Workspace
@@ -118,16 +118,13 @@ class BackfillRun:
         for at in range(start, len(self._runs)):
             if self._receipt_of(self._runs[at]):
                 continue
-            published = None
+            verdict = Verdict()
             if self._mode.skip_unchanged:
-                published = self._workspace.freshness.check(self._text(at))
-            reason = None
-            if published:
-                reason = reason_to_run(self._runs[at], published, files_hash)
-            if published and not reason:
-                skips[at] = Skip.EDITED if published.is_edited else Skip.UNCHANGED
+                verdict = self._workspace.freshness.judge(self._runs[at], self._text(at), files_hash)
+            if verdict.skip:
+                skips[at] = verdict.skip
             else:
-                yield at, reason
+                yield at, verdict.reason_to_run
 
     def _is_superseded(self, at: int, skips: _Skips) -> bool:
         run = self._runs[at]

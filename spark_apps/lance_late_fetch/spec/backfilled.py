@@ -15,6 +15,8 @@ class Skip(StrEnum):
     UNCHANGED = "unchanged"
     #: Its input is unchanged, and someone has changed its rows in the target.
     EDITED = "edited"
+    #: Its input has changed, but only after the job's pin.
+    OUT_OF_DATE = "out of date"
     SUPERSEDED = "superseded"
 
 
@@ -56,6 +58,7 @@ class Backfilled:
             "published": self.published,
             "skipped": [partition for partition, _ in self.skipped],
             "edited": self.skipped_as(Skip.EDITED),
+            "out_of_date": self.skipped_as(Skip.OUT_OF_DATE),
             "superseded": self.skipped_as(Skip.SUPERSEDED),
             "empty": [receipt.partition for receipt in self.receipts if not receipt.rows],
             "bad_lines": bad_lines_label(
