@@ -12,8 +12,8 @@ from airflow_lance.cli.verb_options import options_of_verb
 from airflow_lance.report.table_page import render_table
 from lance_late_fetch import verbs
 from lance_late_fetch.spec.receipt import sources_label
-from lance_late_fetch.spec.status import State, TableStatus
-from lance_late_fetch.spec.values import partition_label, partitions_label, size_text
+from lance_late_fetch.spec.status import PartitionStatus, State, TableStatus
+from lance_late_fetch.spec.values import counted, partition_label
 
 
 @click.command()
@@ -35,7 +35,7 @@ def history(verb: verbs.History, as_json: bool) -> None:
     for receipt in receipts:
         click.echo(
             f"version {receipt.target_version or 'unknown'}  {receipt.started_at[:19]}Z  {receipt.subject}  "
-            f"{receipt.rows:,} rows  by {receipt.author}  from {receipt.inputs}"
+            f"{counted(receipt.rows, 'row')}  by {receipt.author}  from {receipt.inputs}"
         )
     if not receipts:
         progress(f"No run has published to {verb.uri.uri}.")
@@ -51,44 +51,36 @@ def history(verb: verbs.History, as_json: bool) -> None:
 )
 @json_option
 def status(verb: verbs.Status, page: Path | None, as_json: bool) -> None:
-    found = verb.run(options_of)
+    found = verb.look(options_of)
     if page:
         page.write_text(render_table(found), encoding="utf-8")
-    lists = {
-        "missing": found.having(State.MISSING),
-        "out_of_date": found.having(State.OUT_OF_DATE),
-        "failed": found.failed,
-        "stale_from": found.stale_from,
-    }
-    click.echo(json.dumps(asdict(found) | lists) if as_json else "\n".join(_lines(found)))
+    if as_json:
+        click.echo(json.dumps(asdict(found) | found.by_state()))
+    else:
+        click.echo("\n".join([found.headline, *_lines(found)]))
+    verb.require(found)
 
 
 def _lines(found: TableStatus) -> list[str]:
-    lines = [f"{found.name} has {found.rows:,} rows and {size_text(found.bytes)} at version {found.version}."]
-    stale = []
-    if set(found.stale_from) - {found.name}:
-        stale = [f"The staleness starts in {', '.join(found.stale_from)}."]
-    if found.all_rows:
-        whole = found.all_rows
-        return [
-            *lines,
-            f"It is {whole.state}. {whole.author} has written it from {sources_label(whole.sources)}.",
-            *stale,
-        ]
-    if not found.columns:
-        return [
-            *lines,
-            "No run has replaced a partition of it. To list its rows by a column, give --by COLUMN.",
-        ]
-    width = max((len(partition_label(each.partition)) for each in found.partitions), default=0)
-    for each in found.partitions:
-        run = f"version {each.version or 'unknown'}  by {each.author}  from {sources_label(each.sources)}"
-        line = f"{partition_label(each.partition):<{width}}  {each.rows:>11,} rows  {each.state:<11}"
-        lines.append(f"{line}  {run}" if each.author else line.rstrip())
-    for state in (State.MISSING, State.OUT_OF_DATE):
-        partitions = found.having(state)
-        if partitions:
-            lines.append(f"{state.capitalize()}: {partitions_label(partitions)}.")
+    whole = found.all_rows
+    if whole:
+        lines = [f"It is {whole.state}. {whole.author} has written it from {sources_label(whole.sources)}."]
+        if found.stale_above:
+            lines += found.describe([State.OUT_OF_DATE])
+        return lines
+    if not found.partitions:
+        return ["No run has replaced a partition of it. To list its rows by a column, give --by COLUMN."]
+    width = max(len(partition_label(each.partition)) for each in found.partitions)
+    lines = [_line(each, width) for each in found.partitions]
+    lines += found.describe([State.MISSING, State.OUT_OF_DATE])
     if found.failed:
-        lines.append(f"Failed at their last try: {partitions_label(found.failed)}.")
-    return [*lines, *stale]
+        lines.append(f"Failed at their last try: {found.label(found.failed)}.")
+    return lines
+
+
+def _line(status: PartitionStatus, width: int) -> str:
+    noun = "row " if status.rows == 1 else "rows"
+    line = f"{partition_label(status.partition):<{width}}  {status.rows:>11,} {noun}  {status.state:<11}"
+    if not status.author:
+        return line.rstrip()
+    return f"{line}  version {status.version or 'unknown'}  by {status.author}  from {sources_label(status.sources)}"

@@ -1,8 +1,9 @@
 """Remembers the last try that failed for each partition, so that a table's page can tell failed from missing."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
+from typing import NamedTuple
 
 from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import LateFetchError, Superseded
@@ -15,34 +16,53 @@ from lance_late_fetch.table import layout
 from lance_late_fetch.table.store import Store
 
 
+class FailedTry(NamedTuple):
+    partition: PartitionText
+    #: With the version that the table had then. A later one may have published the partition.
+    run: Run
+    run_key: str
+    #: The partitions that a backfill had left to do.
+    not_reached: list[PartitionText]
+
+
 @contextlib.contextmanager
-def noting_failure(job: Job, log: ReceiptLog) -> Iterator[None]:
+def noting_failure(
+    job: Job, log: ReceiptLog, not_reached: Callable[[], list[PartitionText]] = list
+) -> Iterator[None]:
     """Notes who failed, but not why: an error may quote rows. Nothing is noted beside a table that is not there."""
     try:
         yield
     except Exception as error:
         if job.target.mode.named_partition and not isinstance(error, Superseded):
             with contextlib.suppress(LateFetchError):
-                _note(job, log.store)
+                _note(job, log.store, not_reached())
         raise
 
 
-def _note(job: Job, target: Store) -> None:
+def _note(job: Job, target: Store, not_reached: list[PartitionText]) -> None:
     head = target.open()
-    partition = None
-    if head is not None:
-        partition = partition_in(head.schema, job.target.mode.named_partition)
-    if head is not None and partition:
-        run = Run(dict(job.attempt.run), job.attempt.try_number, head.version)
-        note = {"partition": partition.text, "run": asdict(run), "run_key": job.attempt.run_key}
-        target.write_json(_path(partition.text), note)
+    if head is None:
+        return
+    partition = partition_in(head.schema, job.target.mode.named_partition)
+    if partition is None:
+        return
+    note = {
+        "partition": partition.text,
+        "run": asdict(Run(dict(job.attempt.run), job.attempt.try_number, head.version)),
+        "run_key": job.attempt.run_key,
+        "not_reached": not_reached,
+    }
+    target.write_json(_path(partition.text), note)
 
 
-def failed_tries(log: ReceiptLog) -> list[tuple[PartitionText, Run]]:
-    """Returns each with the version that the table had then. A later one may have published its partition."""
+def failed_tries(log: ReceiptLog) -> list[FailedTry]:
     notes = filter(None, log.store.each(log.store.read_notes, log.store.list(layout.FAILED_TRIES.root)))
+    tries = [
+        FailedTry(note["partition"], Run(**note["run"]), note["run_key"], note.get("not_reached", []))
+        for note in notes
+    ]
     # A try can fail after its commit.
-    return [(note["partition"], Run(**note["run"])) for note in notes if not log.receipt_of(note["run_key"])]
+    return [each for each in tries if not log.receipt_of(each.run_key)]
 
 
 def forget_failures(store: Store, partitions: Iterable[PartitionText]) -> None:

@@ -33,7 +33,7 @@ from lance_late_fetch.table.store import Store
 log = logging.getLogger(__name__)
 
 #: The check after a run stops then, and the next run goes on with it.
-_SECONDS_AFTER_A_RUN = 60
+SECONDS_AFTER_A_RUN = 60
 
 
 class Verdict(NamedTuple):
@@ -126,7 +126,8 @@ class JobFreshness:
             return None
         columns = self.checks.publications.partition_columns() or self._job.target.mode.partition_columns
         columns = [name for name in columns if find_name(name, history.head.schema.names)]
-        deadline = time.monotonic() + _SECONDS_AFTER_A_RUN
+        deadline = time.monotonic() + SECONDS_AFTER_A_RUN
+        self._at_head.cache_clear()  # rows may have arrived while the job ran
         try:
             return table_status(self.checks, columns, self._latest, lambda *_: None, deadline)
         finally:
@@ -190,7 +191,7 @@ class JobFreshness:
         return self.checks.compare_anew(published, name, head) is Answer.CHANGED
 
     def _newly_outdated(self) -> list[Published]:
-        deadline = time.monotonic() + _SECONDS_AFTER_A_RUN
+        deadline = time.monotonic() + SECONDS_AFTER_A_RUN
         columns = self.checks.publications.partition_columns()
         partitions = []
         if columns:

@@ -1,6 +1,8 @@
 """A table's status, with no job at hand to say where its sources are."""
 
 import logging
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -23,9 +25,13 @@ log = logging.getLogger(__name__)
 
 
 def status_now(
-    store: Store, columns: Sequence[str], options_of: Callable[[TableRef], Mapping[str, str]]
+    store: Store,
+    columns: Sequence[str],
+    options_of: Callable[[TableRef], Mapping[str, str]],
+    seconds: float = math.inf,
 ) -> TableStatus:
-    """Opens each source that the receipts name, and their sources in turn. It writes nothing."""
+    """Opens the sources that receipts name, and theirs in turn. It writes nothing, and raises after `seconds`."""
+    deadline = time.monotonic() + seconds
 
     @cache
     def latest(table: TableRef) -> History | None:
@@ -48,7 +54,7 @@ def status_now(
     store.head()
     freshness = Freshness(ReceiptLog(store), Statistics(store))
     columns = columns or freshness.publications.partition_columns()
-    upstream = Upstream(store.table, latest, files_hash)
+    upstream = Upstream(store.table, latest, files_hash, deadline)
     return table_status(
-        freshness, columns, lambda _, pin: latest(pin.table), files_hash, stale_above=upstream.stale_above
+        freshness, columns, lambda _, pin: latest(pin.table), files_hash, deadline, upstream.stale_above
     )

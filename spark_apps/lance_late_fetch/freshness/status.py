@@ -17,18 +17,21 @@ from lance_late_fetch.changes.selected_rows import Answer
 from lance_late_fetch.commit.receipt_log import Outcome, ReceiptLog
 from lance_late_fetch.errors import JobError, TransientError, choices
 from lance_late_fetch.freshness.check import Current, Freshness, Published
-from lance_late_fetch.freshness.failed_tries import failed_tries
+from lance_late_fetch.freshness.failed_tries import FailedTry, failed_tries
 from lance_late_fetch.reading.conditions import from_comparable
 from lance_late_fetch.reading.listings import FilesHash
 from lance_late_fetch.reading.partition import Partitions, distinct_rows, partition_type
 from lance_late_fetch.reading.source import files_of
 from lance_late_fetch.reading.statistics import FEWEST_FILES, TableStatistics
+from lance_late_fetch.spec.pin import Pin
+from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.status import PartitionStatus, RecentRun, Run, State, TableStatus
 from lance_late_fetch.spec.timeline import timeline_of
 from lance_late_fetch.spec.values import MOST_PARTITIONS, PartitionText, in_order_of_values
 from lance_late_fetch.table.columns import find_name
 from lance_late_fetch.table.fragments import fragments_of
 from lance_late_fetch.table.history import History
+from lance_late_fetch.table.store import Store
 
 T = TypeVar("T")
 #: A partition's columns and values, in order.
@@ -52,16 +55,26 @@ def table_status(
     history = freshness.log.history
     assert history is not None
     as_of = datetime.now(UTC).isoformat()
+    compared_with = {}
+
+    def noting_version(name: str, read: Pin) -> History | None:
+        source = current(name, read)
+        if source:
+            compared_with[read.uri] = source.head.version
+        return source
+
     with history.store.access("read"):
         names = sorted(_column(history, name) for name in columns)
         describe = partial(_status, history.store.table.name, files_hash, stale_above)
         listed = {}
         all_rows = None
         if names:
-            listed = _partitions(freshness, names, current, describe, deadline)
-        elif freshness.named() and (published := freshness.check({}, current)):
+            listed = _partitions(freshness, names, noting_version, describe, deadline)
+            for failed in failed_tries(freshness.log):
+                if sorted(failed.partition) == names:
+                    _mark(listed, failed)
+        elif freshness.named() and (published := freshness.check({}, noting_version)):
             all_rows = describe({}, history.head.count_rows(), published)
-        _mark_failed_tries(listed, names, freshness.log)
         recent = _recent_runs(freshness.log)
     return TableStatus(
         uri=history.store.uri,
@@ -74,7 +87,19 @@ def table_status(
         name=history.store.table.name,
         recent_runs=recent,
         all_rows=all_rows,
+        compared_with=compared_with,
     )
+
+
+def glance(store: Store) -> TableStatus:
+    """Returns what the latest manifest alone tells of a table."""
+    as_of = datetime.now(UTC).isoformat()
+    head = store.head()
+    with store.access("read"):
+        size = files_of("", head.get_fragments()).bytes
+        return TableStatus(
+            store.uri, head.version, head.count_rows(), size, as_of, [], [], store.table.name, []
+        )
 
 
 def _key(partition: PartitionText) -> _Key:
@@ -88,27 +113,40 @@ def _partitions(
     history = freshness.log.history
     assert history is not None
     named = freshness.publishers(columns).partitions()
-    checked = {_key(partition): freshness.check(partition, current) for partition in _until(deadline, named)}
+    checked = {_key(partition): freshness.check(partition, current) for partition in until(deadline, named)}
     rows = _rows_by_receipts(history.head, list(filter(None, checked.values())))
     if rows is None:
         rows = _rows_by_partition(history, columns, freshness.statistics.of(history.store), deadline)
-    for key in _until(deadline, rows.keys() - checked.keys()):
+    for key in until(deadline, rows.keys() - checked.keys()):
         checked[key] = freshness.check(dict(key), current)
     return {
         key: describe(dict(key), rows.get(key, 0), published)
-        for key, published in checked.items()
+        for key, published in until(deadline, checked.items())
         if published or rows.get(key)
     }
 
 
-def _mark_failed_tries(listed: dict[_Key, PartitionStatus], columns: list[str], log: ReceiptLog) -> None:
-    for partition, run in failed_tries(log) if columns else ():
+def _mark(listed: dict[_Key, PartitionStatus], failed: FailedTry) -> None:
+    """Marks the partitions that no run has published since a try has failed."""
+
+    def waiting(partition: PartitionText) -> PartitionStatus | None:
         known = listed.get(_key(partition)) or PartitionStatus(partition, 0, State.MISSING)
-        if sorted(partition) == columns and (known.version or 0) <= (run.version or 0):
-            listed[_key(partition)] = replace(known, failed=run)
+        if (known.version or 0) > (failed.run.version or 0):
+            return None
+        return known
+
+    stop = waiting(failed.partition)
+    if stop:
+        listed[_key(stop.partition)] = replace(stop, failed=failed.run)
+    for each in filter(None, map(waiting, failed.not_reached)):
+        if stop:
+            listed[_key(each.partition)] = replace(each, not_reached_by=failed.run)
+        else:  # another run has got past the failure, so only what is still missing is of note
+            listed[_key(each.partition)] = each
 
 
-def _until(deadline: float, items: Iterable[T]) -> Iterator[T]:
+def until(deadline: float, items: Iterable[T]) -> Iterator[T]:
+    """Yields the items, but raises once `time.monotonic` has passed the deadline."""
     for item in items:
         if time.monotonic() > deadline:
             raise TransientError(
@@ -120,19 +158,22 @@ def _until(deadline: float, items: Iterable[T]) -> Iterator[T]:
 def _recent_runs(log: ReceiptLog) -> list[RecentRun]:
     settled = map(log.settle, itertools.islice(log.newest_first(lambda _: True), _RECENT_RUNS))
     receipts = [each.receipt for each in settled if each.outcome is Outcome.COMMITTED]
-    return [
-        RecentRun(
-            r.run,
-            r.try_number,
-            r.target_version,
-            r.started_at,
-            r.subject,
-            r.rows_added,
-            r.rows_removed,
-            r.total_rows,
-        )
-        for r in sorted(receipts, key=lambda receipt: -(receipt.target_version or 0))
-    ]
+    receipts.sort(key=lambda receipt: receipt.target_version or 0, reverse=True)
+    return list(map(_recent_run, receipts))
+
+
+def _recent_run(receipt: Receipt) -> RecentRun:
+    return RecentRun(
+        run=receipt.run,
+        try_number=receipt.try_number,
+        version=receipt.target_version,
+        started_at=receipt.started_at,
+        subject=receipt.subject,
+        rows_added=receipt.rows_added,
+        rows_removed=receipt.rows_removed,
+        total_rows=receipt.total_rows,
+        sources=receipt.sources,
+    )
 
 
 def _column(history: History, name: str) -> str:
@@ -170,7 +211,7 @@ def _rows_by_partition(
             mixed.append(fragment)
         else:
             counts[_key(partition)] += fragment.count_rows()
-    for batch in _until(deadline, head.scanner(columns, fragments=mixed).to_batches() if mixed else ()):
+    for batch in until(deadline, head.scanner(columns, fragments=mixed).to_batches() if mixed else ()):
         keys, rows = distinct_rows(batch, schema)
         for partition, count in zip(Partitions(keys).texts, rows, strict=True):
             counts[_key(partition)] += count
@@ -189,13 +230,17 @@ def _only_partitions(
     if len(fragments) < FEWEST_FILES:
         yield from [None] * len(fragments)
         return
-    for ranges in zip(*(statistics.ranges(head, fragments, name) for name in columns.names), strict=True):
+    by_column = [statistics.ranges(head, fragments, name) for name in columns.names]
+    for ranges in zip(*by_column, strict=True):
         values = []
         for known, kind in zip(ranges, columns.types, strict=True):
             low, high, has_null = known or (None, None, True)
             if low == high and not has_null:
                 values.append(from_comparable(low, kind))
-        yield Partitions(pa.table(values, schema=columns)).texts[0] if len(values) == len(columns) else None
+        if len(values) == len(columns):
+            yield Partitions(pa.table(values, schema=columns)).texts[0]
+        else:
+            yield None
 
 
 def _status(
@@ -229,6 +274,7 @@ def _status(
         sources=run.sources,
         changed=published.changed_sources,
         published_by=Run(run.run, run.try_number, run.version),
+        is_edited=published.is_edited,
     )
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 from lance_late_fetch.changes.selected_rows import Answer
 from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.freshness.check import Freshness, Published
-from lance_late_fetch.freshness.status import with_files
+from lance_late_fetch.freshness.status import until, with_files
 from lance_late_fetch.reading.conditions import Condition, Range, comparable, conditions_in
 from lance_late_fetch.reading.listings import FilesHash
 from lance_late_fetch.reading.partition import partition_in
@@ -36,8 +36,13 @@ class Upstream:
     """Looks at each table once, so it also comes to an end where tables read each other."""
 
     def __init__(
-        self, start: TableRef, latest: Callable[[TableRef], History | None], files_hash: FilesHash
+        self,
+        start: TableRef,
+        latest: Callable[[TableRef], History | None],
+        files_hash: FilesHash,
+        deadline: float,
     ) -> None:
+        self._deadline = deadline
         self._latest = latest
         self._files_hash = files_hash
         self._stale: dict[str, list[_Stale]] = {folder_of(start.uri): []}
@@ -69,7 +74,7 @@ class Upstream:
     def _look_at(self, history: History) -> list[_Stale]:
         freshness = Freshness(ReceiptLog(history.store), Statistics(history.store))
         stale = []
-        for partition in freshness.named():
+        for partition in until(self._deadline, freshness.named()):
             published = freshness.check(partition, lambda _, pin: self._latest(pin.table))
             typed = partition_in(history.head.schema, partition)
             if published is None or typed is None:

@@ -1,10 +1,15 @@
 """What a table holds, for people to read."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import Any
 
-from lance_late_fetch.spec.values import PartitionText
+from lance_late_fetch.spec.timeline import Timeline, timeline_of
+from lance_late_fetch.spec.values import PartitionText, counted, partition_label, size_text
+
+_MOST_LABELS = 12
 
 
 class State(StrEnum):
@@ -17,8 +22,15 @@ class State(StrEnum):
     UNCHECKED = "unchecked"
     #: It has rows that no run has published as a partition.
     UNRECORDED = "unrecorded"
-    #: It has no rows and no run, and is a day between two others, or a try for it has failed.
+    #: It has no rows and no run. It lies between two others in time, or a try has failed at it or before it.
     MISSING = "missing"
+
+
+#: What a partition can be besides its state: its last try has failed, or it has a run but no rows.
+FAILED = "failed"
+EMPTY = "empty"
+#: The names by which users ask for the partitions that may need a look.
+FINDINGS = (FAILED, *(state.value for state in State if state is not State.UP_TO_DATE), EMPTY)
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,7 @@ class RecentRun(Run):
     rows_added: int
     rows_removed: int
     total_rows: int | None
+    sources: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -58,6 +71,20 @@ class PartitionStatus:
     published_by: Run | None = None
     #: The last try for it, if that failed.
     failed: Run | None = None
+    #: A backfill's try that has failed before it came to this partition.
+    not_reached_by: Run | None = None
+    #: Also if it is out of date, which its state says first.
+    is_edited: bool = False
+
+    @property
+    def findings(self) -> list[str]:
+        """Those of FINDINGS that apply to it."""
+        applies = {
+            FAILED: self.failed is not None,
+            State.EDITED: self.is_edited,
+            EMPTY: self.state is not State.MISSING and not self.rows,
+        }
+        return [name for name in FINDINGS if name == self.state or applies.get(name)]
 
 
 @dataclass(frozen=True)
@@ -75,16 +102,68 @@ class TableStatus:
     recent_runs: list[RecentRun]
     #: For a table without partitions, if a run has written it as a whole.
     all_rows: PartitionStatus | None = None
+    #: The URI of each table that its partitions were compared with → the version that it had.
+    compared_with: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> list[PartitionStatus]:
+        """A table that is written as a whole counts as one partition, without columns."""
+        if self.all_rows:
+            return [self.all_rows]
+        return self.partitions
 
     @property
     def stale_from(self) -> list[str]:
         """The tables whose jobs must run first. It is empty unless something is out of date."""
-        parts = filter(None, [*self.partitions, self.all_rows])
-        return list(dict.fromkeys(name for each in parts for name in each.stale_from))
+        return list(dict.fromkeys(name for each in self.parts for name in each.stale_from))
+
+    @property
+    def stale_above(self) -> list[str]:
+        """Those of them that are further up."""
+        return [name for name in self.stale_from if name != self.name]
+
+    @property
+    def headline(self) -> str:
+        return f"{self.name} has {counted(self.rows, 'row')} and {size_text(self.bytes)} at version {self.version}."
 
     def having(self, state: State) -> list[PartitionText]:
-        return [each.partition for each in self.partitions if each.state is state]
+        return [each.partition for each in self.parts if each.state is state]
 
     @property
     def failed(self) -> list[PartitionText]:
         return [each.partition for each in self.partitions if each.failed]
+
+    def found(self, finding: str) -> list[PartitionText]:
+        return [each.partition for each in self.parts if finding in each.findings]
+
+    def by_state(self) -> dict[str, list[Any]]:
+        """Returns the partitions under keys such as `out_of_date`, and `stale_from`. One may be under several."""
+        lists: dict[str, list[Any]] = {State.UP_TO_DATE.value: self.having(State.UP_TO_DATE)}
+        lists |= {finding: self.found(finding) for finding in FINDINGS}
+        lists["stale_from"] = self.stale_from
+        return {name.replace(" ", "_"): partitions for name, partitions in lists.items()}
+
+    @cached_property
+    def timeline(self) -> Timeline | None:
+        return timeline_of([each.partition for each in self.partitions])
+
+    def label(self, partitions: list[PartitionText]) -> str:
+        """Returns some of its partitions as people read them. Of a long list, it keeps the last."""
+        if self.all_rows:
+            return "all rows"
+        if self.timeline:
+            labels = self.timeline.ranges(partitions)
+        else:
+            labels = list(map(partition_label, partitions))
+        text = "; ".join(labels[-_MOST_LABELS:])
+        if len(labels) > _MOST_LABELS:
+            return f"{text}; and earlier ones"
+        return text
+
+    def describe(self, findings: Iterable[str] = FINDINGS) -> list[str]:
+        """Returns a sentence such as "Missing: ds=2026-01-03." for each of these that it has."""
+        found = {finding: self.found(finding) for finding in findings}
+        sentences = [f"{name.capitalize()}: {self.label(each)}." for name, each in found.items() if each]
+        if State.OUT_OF_DATE in found and self.stale_above:
+            sentences.append(f"The staleness starts in {', '.join(self.stale_from)}.")
+        return sentences

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.spec.maintenance import ABANDONED_AFTER, KEEP_VERSIONS_FOR, Index, Maintained
 from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.status import TableStatus
+from lance_late_fetch.spec.status import FINDINGS, TableStatus
 from lance_late_fetch.spec.table import TableRef
 from lance_late_fetch.verbs.options import Kind, Verb, option
 
@@ -91,11 +91,29 @@ class Status(_OnATable):
         (),
         templated=False,
     )
+    fail_on: tuple[str, ...] = option(
+        Kind.NAMES,
+        f"Fails if a partition is in one of these states: {', '.join(FINDINGS)}.",
+        (),
+        templated=False,
+        choices=FINDINGS,
+    )
 
     def run(self, options_of: OptionsOf) -> TableStatus:
+        status = self.look(options_of)
+        self.require(status)
+        return status
+
+    def look(self, options_of: OptionsOf) -> TableStatus:
         from lance_late_fetch.freshness.now import status_now
 
         return status_now(self._store(options_of), self.by, options_of)
+
+    def require(self, status: TableStatus) -> None:
+        """Raises if `fail_on` names a state that the table has."""
+        found = status.describe(self.fail_on)
+        if found:
+            raise JobError(f"{status.name} needs a look. {' '.join(found)}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """How a verb declares an option, and how each kind of option is read."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from datetime import timedelta
@@ -153,6 +154,10 @@ def _names(option: Option, value: Any) -> tuple[str, ...]:
     given = names(value or ())
     if option.is_required and not given:
         raise JobError(f"{option.name} is empty. Name at least one column.")
+    if option.choices:
+        # People write "out of date" as out_of_date too, and several names as one text.
+        listed = [name for each in given for name in str(each).split(",")]
+        return tuple(_choice(option, re.sub("[-_]", " ", name)) for name in listed)
     return given
 
 
