@@ -6,10 +6,11 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 from lance_late_fetch.commit.order import take_place
 from lance_late_fetch.errors import JobError, LateFetchError, NoWordFromDriver, Superseded, TransientError
-from lance_late_fetch.freshness.failed_tries import forget_failures, noting_failure
+from lance_late_fetch.freshness.failed_tries import failed_tries, forget_failures, noting_failure
 from lance_late_fetch.freshness.for_a_job import Verdict
 from lance_late_fetch.reading.listings import FilesHash, hasher_without_spark
 from lance_late_fetch.reading.partition import partition_in
@@ -19,7 +20,7 @@ from lance_late_fetch.spec.backfilled import Backfilled, Skip
 from lance_late_fetch.spec.job import Job, PreparedJob
 from lance_late_fetch.spec.modes import Backfill
 from lance_late_fetch.spec.receipt import Receipt
-from lance_late_fetch.spec.values import PartitionText, partition_label, partition_text
+from lance_late_fetch.spec.values import PartitionText, counted, partition_label, partition_text
 from lance_late_fetch.table import layout
 
 log = logging.getLogger(__name__)
@@ -94,13 +95,55 @@ class BackfillRun:
             receipts=list(filter(None, receipts)),
             skipped=[(self._text(at), skips[at]) for at in unpublished],
             before_a_clear=list(filter(None, map(self._own_receipt, unpublished))),
+            total_rows=self._total_rows(),
         )
+
+    def so_far(self) -> Backfilled:
+        """Reads from the target how far a try has come that has failed."""
+        receipts = list(map(self._receipt_of, self._runs))
+        unpublished = [at for at, receipt in enumerate(receipts) if receipt is None]
+        last_published = max((at for at, receipt in enumerate(receipts) if receipt), default=-1)
+        stop = self._noted_failure()
+        if stop is None and (self._workspace.log.history is None or not self._mode.skip_unchanged):
+            stop = next((at for at in unpublished if at > last_published), None)
+        reached = last_published
+        failed = None
+        if stop is not None:
+            reached = stop
+            failed = self._text(stop)
+        return Backfilled(
+            self._workspace.target.uri,
+            receipts=list(filter(None, receipts)),
+            skipped=[(self._text(at), None) for at in unpublished if at < reached],
+            total_rows=self._total_rows(),
+            failed=failed,
+            not_reached=self._left_after(reached),
+        )
+
+    def _noted_failure(self) -> int | None:
+        """A driver that is killed, or that has no table yet, notes none."""
+        positions = {run.attempt.run_key: at for at, run in enumerate(self._runs)}
+        for failed in failed_tries(self._workspace.log):
+            if failed.run_key in positions and failed.run.try_number == self._job.attempt.try_number:
+                return positions[failed.run_key]
+        return None
+
+    def _left_after(self, position: int) -> list[PartitionText]:
+        later = range(position + 1, len(self._runs))
+        return [self._text(at) for at in later if not self._receipt_of(self._runs[at])]
+
+    def _total_rows(self) -> int | None:
+        history = self._workspace.log.history
+        if history is None:
+            return None
+        with self._workspace.target.access("read"):
+            return history.head.count_rows()
 
     def _publish(self, at: int, open_staging: OpenStaging) -> Receipt | None:
         """Returns None if a later run has published the partition."""
         run = SingleRun(self._runs[at], self._workspace)
         try:
-            with noting_failure(self._runs[at], self._workspace.log):
+            with noting_failure(self._runs[at], self._workspace.log, partial(self._left_after, at)):
                 prepared = run.prepare()
                 assert prepared is not None
                 return run.publish(prepared, open_staging)
@@ -172,7 +215,7 @@ class BackfillRun:
             replaced = f", in place of {receipt.rows_removed:,}"
         about = "at most about" if self._mode.skip_unchanged else "about"
         done = f"{at + 1} of {len(self._runs)} done; {about} {left} left"
-        log.info("Published %s with %s rows%s. %s.", self._label(at), f"{receipt.rows:,}", replaced, done)
+        log.info("Published %s with %s%s. %s.", self._label(at), counted(receipt.rows, "row"), replaced, done)
 
 
 def _skips_to_json(skips: _Skips) -> dict[str, str]:

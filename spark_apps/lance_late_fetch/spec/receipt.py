@@ -110,7 +110,7 @@ class Receipt:
             return bool(self.rows_added or self.rows_removed)
         return self.mode.is_news(self)
 
-    # With these three, a receipt can stand wherever a backfill's outcome does.
+    # With these two, a receipt can stand wherever a backfill's outcome does.
 
     @property
     def receipts(self) -> list["Receipt"]:
@@ -121,10 +121,6 @@ class Receipt:
     @property
     def before_a_clear(self) -> list["Receipt"]:
         return []
-
-    @property
-    def in_report(self) -> dict[str, Any]:
-        return {"receipt": self}
 
     @property
     def author(self) -> str:
@@ -140,16 +136,16 @@ class Receipt:
                 f"{self.target_uri} ({self.subject}) is up to date, as {self.author} has published it in version "
                 f"{self.target_version}. Spark was not needed, and nothing was committed."
             )
+        return f"{' '.join(self.effect)}, from {self.inputs}. {self.figures()}"
+
+    def figures(self) -> str:
+        """Says what became of the rows and bytes."""
         shuffled = f"Shuffled {size_text(self.shuffle_bytes)}"
         if self.shuffled_columns:
             shuffled += f", with the values of {', '.join(self.shuffled_columns)}"
         if self.late_columns:
             shuffled += f"; fetched {size_text(self.late_bytes)} late ({', '.join(self.late_columns)})"
-        sentences = [
-            f"{' '.join(self.effect)}, from {self.inputs}.",
-            row_counts_label(row_counts([self])),
-            f"{shuffled}.",
-        ]
+        sentences = [row_counts_label(row_counts([self])), f"{shuffled}."]
         if self.rows_transformed or self.rows_failed:
             failed = f", and failed on {self.rows_failed:,}" if self.rows_failed else ""
             sentences.append(f"Transformed {counted(self.rows_transformed, 'row')}{failed}.")

@@ -16,7 +16,6 @@ from lance_late_fetch.spec.values import (
     PartitionValue,
     partition_from_json,
     partition_to_json,
-    partitions_label,
 )
 
 if TYPE_CHECKING:
@@ -89,10 +88,6 @@ class Backfill(WritesRows):
             "columns": [],
             "partitions": [receipt.partition for receipt in news or receipts],
         }
-
-    def after_failure(self, receipts: Sequence["Receipt"]) -> str:
-        published = partitions_label([receipt.partition for receipt in receipts])
-        return f"The backfill has published {published}. The rest of the table is unchanged."
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"partitions": list(map(partition_to_json, self.partitions))}

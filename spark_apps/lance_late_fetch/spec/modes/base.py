@@ -115,10 +115,6 @@ class Mode:
         """Returns its part of the asset event."""
         return {"partition": receipts[-1].partition, "columns": receipts[-1].columns}
 
-    def after_failure(self, receipts: Sequence["Receipt"]) -> str:
-        """Says what has become of the table, if a try has failed after these were published."""
-        return "The run has published all the same. A retry finds its receipt."
-
     # How it travels
 
     def to_json(self) -> dict[str, Any]:
