@@ -8,7 +8,7 @@ from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue, XComArg
 from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowFailException
 
-from airflow_lance import templated
+from airflow_lance import pinning, templated
 from airflow_lance.operators.base import LanceOperator
 from airflow_lance.triggers import LanceSensorTrigger, look, state_key
 from lance_late_fetch.errors import JobError
@@ -51,7 +51,7 @@ class _LanceSensor(LanceOperator, BaseSensorOperator):
             self._seen, is_there = look(self.uri, self.lance_conn_id, seen, wanted)
         if self._seen and is_there:
             self.log.info("Version %s of %s has the data.", self._seen.version, self._seen.uri)
-            return PokeReturnValue(True, self._seen.to_json())
+            return PokeReturnValue(True, pinning.signed(self._seen.to_json(), context))
         self.log.info(
             "Waiting for %s, %s.",
             self.uri,
@@ -75,7 +75,7 @@ class _LanceSensor(LanceOperator, BaseSensorOperator):
         if "error" in event:
             raise AirflowFailException(event["error"])
         self.log.info("Version %s of %s has the data.", event["pin"]["version"], event["pin"]["uri"])
-        return dict(event["pin"])
+        return pinning.signed(event["pin"], context)
 
 
 class LanceVersionSensor(_LanceSensor):

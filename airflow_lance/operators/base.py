@@ -1,14 +1,18 @@
 """What the operators share."""
 
+import contextlib
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from airflow.sdk import BaseOperator, XComArg
+from airflow.sdk import BaseOperator, Context, XComArg
+from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout
+from jinja2 import Environment
 
 from airflow_lance.assets import known_assets
 from airflow_lance.lineage import Lineage
 from airflow_lance.templated import failing_at_once
+from lance_late_fetch.errors import brief
 from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.files import Files
 from lance_late_fetch.spec.partition_lists import Days
@@ -30,6 +34,50 @@ class LanceOperator(BaseOperator):
             self.add_inlets(known_assets(reads))
         if arguments.get("outlets") is None:
             self.add_outlets(known_assets(writes))
+
+    @contextlib.contextmanager
+    def telling_failure(self) -> Iterator[None]:
+        """Logs the cause, and skips the retries that cannot mend it."""
+        with failing_at_once(), self.logging_failure():
+            yield
+
+    @contextlib.contextmanager
+    def logging_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except AirflowSkipException:
+            raise
+        except (Exception, AirflowTaskTimeout) as error:
+            self.log.error("Failed: %s", brief(error).splitlines()[0])
+            raise
+
+    @contextlib.contextmanager
+    def rendering(self, context: Context) -> Iterator[None]:
+        """Surrounds the rendering of all templates, which is the first thing that a try does."""
+        with self.telling_failure():
+            try:
+                yield
+            except Exception:
+                self.log.info("::endgroup::")  # Airflow's UI folds all that is logged before `execute`
+                raise
+
+    def try_templates(self, context: Context, jinja_env: Environment) -> None:
+        """Raises for a template whose error Airflow must not log."""
+
+    def _do_render_template_fields(
+        self,
+        parent: Any,
+        template_fields: Iterable[str],
+        context: Context,
+        jinja_env: Environment,
+        seen_oids: set[int],
+    ) -> None:
+        """A mapped task calls this, and not `render_template_fields`. So does each object within a field."""
+        with contextlib.ExitStack() as stack:
+            if parent is self:
+                stack.enter_context(self.rendering(context))
+                self.try_templates(context, jinja_env)
+            super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
 
     def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
         with failing_at_once():

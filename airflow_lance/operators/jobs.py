@@ -1,11 +1,10 @@
 """The operators that run on Spark. `lance_late_fetch/verbs/publishing.py` has their arguments."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException
-from jinja2 import TemplateError
+from jinja2 import Environment, TemplateError
 
 from airflow_lance.operators.spark_job import LanceSparkJobOperator
 from lance_late_fetch import verbs
@@ -52,15 +51,13 @@ class LanceRevertOperator(LanceSparkJobOperator):
 class _LanceWithholdingOperator(_LanceSqlOperator):
     """Its SQL and its parameters must reach no log."""
 
-    def _do_render_template_fields(
-        self, parent: Any, template_fields: Any, context: Context, *args: Any
-    ) -> None:
+    def try_templates(self, context: Context, jinja_env: Environment) -> None:
         """Airflow logs a template that it cannot render, so these are tried first."""
         for option in self.verb.options():
             if option.kind not in (verbs.Kind.SQL, verbs.Kind.PARAMETERS):
                 continue
             try:
-                self.render_template(getattr(self, option.name), context, args[0], set())
+                self.render_template(getattr(self, option.name), context, jinja_env, set())
             except (TemplateError, AirflowFailException) as error:
                 raise JobError(
                     f"The template in {option.name} cannot be rendered ({type(error).__name__}). "
@@ -70,7 +67,6 @@ class _LanceWithholdingOperator(_LanceSqlOperator):
                 raise TransientError(
                     f"The template in {option.name} has failed ({type(error).__name__})."
                 ) from None
-        super()._do_render_template_fields(parent, template_fields, context, *args)
 
 
 class LanceDeleteOperator(_LanceWithholdingOperator):

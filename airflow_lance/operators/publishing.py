@@ -2,27 +2,29 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException, AirflowTaskTimeout
 
-from airflow_lance import assets, templated
+from airflow_lance import assets, pinning, templated
 from airflow_lance.attempts import identity_of
 from airflow_lance.lineage import Described, Lineage, described
 from airflow_lance.mending import with_command
-from airflow_lance.operators.base import LanceOperator
+from airflow_lance.operators.recording import LanceRecordingOperator
 from airflow_lance.report import kept
 from airflow_lance.report.advice import advice, warnings
 from airflow_lance.report.contents import Outcome, Report, before_a_job, gather
-from airflow_lance.report.link import RunReportLink, TableLink
+from airflow_lance.report.link import RunReportLink, TableLink, table_argument
+from airflow_lance.report.summary import Look
 from lance_late_fetch.errors import brief
-from lance_late_fetch.spec.backfilled import Backfilled
+from lance_late_fetch.spec.backfilled import Backfilled, Skip
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.secrets import Credentials
+from lance_late_fetch.spec.values import partitions_label
 
 if TYPE_CHECKING:
     from lance_late_fetch.runner import Runner
@@ -42,27 +44,33 @@ class Try:
     may_have_launched: bool = False
     #: Warnings for the top of its report.
     notes: list[str] = field(default_factory=list)
+    #: The name of each source that is a pin → the tasks whose clear takes a new one.
+    pinned_by: dict[str, pinning.Tasks] = field(default_factory=dict)
 
 
-class LancePublishingOperator(LanceOperator):
+class LancePublishingOperator(LanceRecordingOperator):
     operator_extra_links = (RunReportLink(), TableLink())
 
-    def render_template_fields(self, context: Context, *args: Any, **kwargs: Any) -> None:
-        with self.reporting_failure(context):
-            super().render_template_fields(context, *args, **kwargs)
+    @contextlib.contextmanager
+    def rendering(self, context: Context) -> Iterator[None]:
+        with self._keeping_pages_of_a_failure(Try(context)), super().rendering(context):
+            yield
 
     @contextlib.contextmanager
     def reporting_failure(self, context: Context) -> Iterator[Try]:
         this = Try(context)
-        with templated.failing_at_once():
-            try:
-                yield this
-            except AirflowSkipException:
-                raise
-            except (Exception, AirflowTaskTimeout) as error:
-                self.log.error("Failed: %s", brief(error).splitlines()[0])
-                self._keep_pages(this, error)
-                raise
+        with templated.failing_at_once(), self._keeping_pages_of_a_failure(this), self.logging_failure():
+            yield this
+
+    @contextlib.contextmanager
+    def _keeping_pages_of_a_failure(self, this: Try) -> Iterator[None]:
+        try:
+            yield
+        except AirflowSkipException:
+            raise
+        except (Exception, AirflowTaskTimeout) as error:
+            self._keep_pages(this, error)
+            raise
 
     def describe_inputs(self, job: Job, credentials: Credentials) -> None:
         from lance_late_fetch.table.store import Store
@@ -80,7 +88,8 @@ class LancePublishingOperator(LanceOperator):
         job = this.runner.job
         store = Store(job.target.table, this.runner.credentials.target)
         outcome = with_command(outcome, job, this.rerun, self.log.warning)
-        self.log.info("%s", outcome.summary())
+        if isinstance(outcome, Backfilled):
+            self._warn_of_old_pins(this, outcome)
         receipts = _unannounced(this.context, job, outcome)
         assets.announce(this.context, self.outlets, job, receipts)
         last = sorted(receipts, key=lambda receipt: receipt.target_version or 0)[-1:]
@@ -89,7 +98,21 @@ class LancePublishingOperator(LanceOperator):
         ]
         self.lineage = Lineage(self.lineage.inputs, described((pin, store) for pin in published))
         self._keep_pages(this, outcome)
+        self.log.info("%s", outcome.summary())
+        if outcome.pin:
+            pin = pinning.handed_on(outcome.pin, this.context, this.pinned_by.values())
+            outcome = replace(outcome, pin=pin)
         return outcome.to_json()
+
+    def _warn_of_old_pins(self, this: Try, outcome: Backfilled) -> None:
+        stale = outcome.skipped_as(Skip.OUT_OF_DATE)
+        if stale:
+            note = (
+                f"Left out of date: {partitions_label(stale)}. The input has changed only after this run's pin. "
+                f"To compute that, {pinning.how_to_pin_anew(this.pinned_by.values())}"
+            )
+            self.log.warning("%s", note)
+            this.notes.insert(0, note)
 
     def _keep_pages(self, this: Try, outcome: Outcome) -> None:
         """Nothing about a page may change how the run ends."""
@@ -105,11 +128,11 @@ class LancePublishingOperator(LanceOperator):
             kept.keep_report(report, this.context)
         except Exception as error:  # noqa: BLE001
             self.log.warning("This run has no report: %s", brief(error))
-        try:
-            if this.runner and report and report.has_reached_target:
-                kept.keep_table(this.runner.status(), this.context)
-        except Exception as error:  # noqa: BLE001
-            self.log.warning("The table's page is not brought up to date: %s", brief(error))
+        if this.runner and report and report.has_reached_target:
+            with self.recording():
+                status = this.runner.status()
+                if status is not None:
+                    kept.keep_table(status, Look.RUN, this.context)
 
     def _report(self, this: Try, outcome: Outcome) -> Report:
         instance = this.context["ti"]
@@ -119,7 +142,7 @@ class LancePublishingOperator(LanceOperator):
             )
         else:
             assert isinstance(outcome, BaseException)
-            target = getattr(self, "target_uri", None) or getattr(self, "uri", None) or ""
+            target = table_argument(self) or ""
             report = before_a_job(str(target), outcome, may_have_launched=this.may_have_launched)
         return report.of_try(identity_of(instance), instance.try_number, instance.start_date, this.notes)
 

@@ -42,6 +42,8 @@ class LanceReceiptOperator(LancePublishingOperator):
             this.may_have_launched = True
             bundle = self._rendered_bundle()
             prepared = PreparedJob.from_json(bundle["job"])
+            this.pinned_by = bundle.get("pinned_by", {})
+            self.link_table(context, prepared.target.table.uri, this.pinned_by)
             this.runner = Runner(prepared.job, prepared.job.credentials(options_of))
             this.rerun = bundle["rerun"]
             this.notes = bundle["notes"]

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context, XComArg
 
-from airflow_lance import assets, templated
+from airflow_lance import assets, pinning, templated
 from airflow_lance.hooks import LanceHook
 from airflow_lance.lineage import Lineage, described
-from airflow_lance.operators.base import LanceOperator
+from airflow_lance.operators.recording import LanceRecordingOperator
+from airflow_lance.report import kept
+from airflow_lance.report.summary import Look
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.spec.pin import Pin, parse_version
 
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from lance_late_fetch.table.store import Store
 
 
-class LanceSnapshotOperator(LanceOperator):
+class LanceSnapshotOperator(LanceRecordingOperator):
     """Pins one version of a Lance table, and pushes the pin to XCom.
 
     The latest version is pinned, unless one of `version`, `tag` and `asof` chooses another. A template
@@ -73,26 +75,15 @@ class LanceSnapshotOperator(LanceOperator):
         from lance_late_fetch.table.holds import hold_version
         from lance_late_fetch.table.pins import pin_version
 
-        with templated.failing_at_once():
-            chosen = [
-                name for name in ("version", "tag", "asof") if not templated.is_unset(getattr(self, name))
-            ]
-            if len(chosen) > 1:
-                raise JobError(f"Give at most one of version, tag and asof, not {' and '.join(chosen)}.")
+        with self.telling_failure():
+            choice = self._choice()
             store = LanceHook(self.lance_conn_id).store(self.uri)
-            branch = None
-            if not templated.is_unset(self.branch):
-                branch = str(self.branch).strip()
+            self.link_table(context, store.uri)
             announced = None
-            if self.from_event and not (chosen or branch):
+            if self.from_event and not choice:
                 announced = self._announced(context, store)
-            pin = announced or pin_version(
-                store,
-                version=parse_version(self.version) if "version" in chosen else None,
-                tag=str(self.tag).strip() if "tag" in chosen else None,
-                asof=templated.moment(self.asof, "asof") if "asof" in chosen else None,
-                branch=branch,
-            )
+            pin = announced or pin_version(store, **choice)
+            self._record(context, store)
             store = store.beside(pin.uri)  # a branch has a folder of its own
             if self._since_is_a_task or not templated.is_unset(self.since):
                 pin = pin.starting(templated.since(self.since))
@@ -100,7 +91,33 @@ class LanceSnapshotOperator(LanceOperator):
             self.lineage = Lineage(inputs=described([(pin, store)]))
             if self.hold:
                 self.log.info("Held until %s", hold_version(pin, store, self.hold).isoformat())
-        return pin.to_json()
+        return pinning.signed(pin.to_json(), context, renews=not (announced or pin.chosen))
+
+    def _choice(self) -> dict[str, Any]:
+        """Returns the arguments of `pin_version` that are given."""
+        choice: dict[str, Any] = {}
+        if not templated.is_unset(self.version):
+            choice["version"] = self.version
+        if not templated.is_unset(self.tag):
+            choice["tag"] = str(self.tag).strip()
+        if not templated.is_unset(self.asof):
+            choice["asof"] = self.asof
+        if len(choice) > 1:
+            raise JobError(f"Give at most one of version, tag and asof, not {' and '.join(choice)}.")
+        if "version" in choice:
+            choice["version"] = parse_version(self.version)
+        if "asof" in choice:
+            choice["asof"] = templated.moment(self.asof, "asof")
+        if not templated.is_unset(self.branch):
+            choice["branch"] = str(self.branch).strip()
+        return choice
+
+    def _record(self, context: Context, store: "Store") -> None:
+        """A table that only other programs write gets its page this way."""
+        from lance_late_fetch.freshness.status import glance
+
+        with self.recording():
+            kept.keep_table(glance(store), Look.PIN, context)
 
     def _announced(self, context: Context, store: "Store") -> Pin | None:
         """Pins the newest version that the run's events name, among those that no restore has undone."""

@@ -11,6 +11,7 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowException, AirflowSkipException
 from airflow.sdk.log import mask_secret, redact  # type: ignore[attr-defined]
 
+from airflow_lance import pinning, templated
 from airflow_lance.attempts import attempt_for
 from airflow_lance.hooks import LanceHook, options_of
 from airflow_lance.launchers.airflow_hook import LateFetchSubmitHook, checked_deploy_mode
@@ -76,12 +77,14 @@ class LanceSparkJobOperator(LanceVerbOperator, LancePublishingOperator, SparkSub
         with self.reporting_failure(context) as this:
             verb = self.rendered_verb(context)
             job = self._as_this_try(verb.to_job(), context)
+            this.pinned_by = self._pinning_tasks(job)
+            self.link_table(context, job.target.table.uri, this.pinned_by)
             this.runner = Runner(job, job.credentials(options_of))
             this.rerun = rerun_words(verb, job, self.conf or {}, [self.py_files or ""])
             self.describe_inputs(job, this.runner.credentials)
             this.notes = []
             if job.attempt.is_cleared:
-                this.notes = _sources_that_moved_on(job, this.runner.credentials)
+                this.notes = _sources_that_moved_on(job, this.runner.credentials, this.pinned_by)
             for note in this.notes:
                 self.log.warning("%s", note)
             if self.staging_uri is not None:
@@ -90,6 +93,11 @@ class LanceSparkJobOperator(LanceVerbOperator, LancePublishingOperator, SparkSub
             if outcome is None:
                 raise AirflowSkipException(job.why_nothing_ran)
             return self.conclude(this, outcome)
+
+    def _pinning_tasks(self, job: Job) -> dict[str, pinning.Tasks]:
+        rendered = templated.mapping(getattr(self, "sources", None), "sources")
+        only_source = getattr(self, "source", None)
+        return {name: pinning.pinning_tasks(rendered.get(name, only_source)) for name in job.query.pins}
 
     def _as_this_try(self, job: Job, context: Context) -> Job:
         query = replace(job.query, has_secrets=_mask_secrets(job.query))
@@ -115,7 +123,7 @@ class LanceSparkJobOperator(LanceVerbOperator, LancePublishingOperator, SparkSub
         for key in ("application", "py_files", "arguments"):
             instance.xcom_push(key, bundle[key])
         record = {"job": prepared.for_the_record().to_json(), "rerun": this.rerun, "notes": this.notes}
-        return bundle | record | {"conn_id": conn_id}
+        return bundle | record | {"conn_id": conn_id, "pinned_by": this.pinned_by}
 
     def submit(self, context: Context, job: PreparedJob, credentials: Credentials) -> None:
         """Starts the bundled app through SparkSubmitOperator, and waits for it."""
@@ -207,7 +215,7 @@ def _require_no_secret(job: Job, conf: Mapping[str, str]) -> None:
         )
 
 
-def _sources_that_moved_on(job: Job, credentials: Credentials) -> list[str]:
+def _sources_that_moved_on(job: Job, credentials: Credentials, pinned_by: Mapping[str, Any]) -> list[str]:
     """Says which sources have changed since their pins. Whoever clears a task often expects it to see that."""
     from lance_late_fetch.changes.new_data import look
     from lance_late_fetch.table.store import Store
@@ -221,7 +229,7 @@ def _sources_that_moved_on(job: Job, credentials: Credentials) -> list[str]:
             if latest and has_changed:
                 notes.append(
                     f"{name} has moved on since its pin, from version {pin.version} to {latest.version}, and this "
-                    "run reads the pinned one. To see the new rows, clear the task that pinned it, with its downstream."
+                    f"run reads the pinned one. To see the new rows, {pinning.how_to_pin_anew([pinned_by[name]])}"
                 )
     return notes
 

@@ -3,14 +3,15 @@
 import base64
 import hashlib
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from functools import cache
 from typing import Any, Protocol
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lance_late_fetch.spec.receipt import author_label, sources_label
-from lance_late_fetch.spec.values import as_ranges, partition_label, size_text
+from lance_late_fetch.spec.status import Run
+from lance_late_fetch.spec.values import counted, partition_label, partitions_label, size_text
 
 #: The one script, and only on a page that Airflow serves. Its UI keeps the viewer's choice of theme there.
 _FOLLOW_THEME = (
@@ -20,11 +21,19 @@ _FOLLOW_THEME = (
 
 
 class Links(Protocol):
-    """The addresses in Airflow of a run's pages. A page that is a file has none."""
+    """The addresses in Airflow, which `link.AirflowLinks` knows."""
+
+    def tables(self) -> str: ...
+
+    def table(self, key: str) -> str: ...
+
+    def table_of(self, run: Mapping[str, Any], uri: object) -> str | None: ...
 
     def report(self, run: Mapping[str, Any], try_number: int) -> str | None: ...
 
-    def table(self, run: Mapping[str, Any]) -> str | None: ...
+    def dag(self, run: Mapping[str, Any]) -> str | None: ...
+
+    def dag_run(self, run: Mapping[str, Any]) -> str | None: ...
 
     def task(self, run: Mapping[str, Any], try_number: int | None = None) -> str | None: ...
 
@@ -35,10 +44,38 @@ def content_policy(*, is_served: bool) -> str:
 
 
 def fill(template: str, links: Links | None, **values: Any) -> str:
+    """A page that is a file has no `links`."""
     policy = content_policy(is_served=links is not None)
-    return (
-        _templates().get_template(template).render(links=links, policy=policy, script=_FOLLOW_THEME, **values)
-    )
+    page = _templates().get_template(template)
+    return page.render(links=links, policy=policy, script=_FOLLOW_THEME, **values)
+
+
+def age_of(moment: str) -> timedelta:
+    return datetime.now(UTC) - datetime.fromisoformat(moment)
+
+
+def _ago(moment: str) -> str:
+    age = age_of(moment)
+    for unit in ("day", "hour", "minute"):
+        count = age // timedelta(**{f"{unit}s": 1})
+        if count >= 1:
+            return f"{counted(count, unit)} ago"
+    return "just now"
+
+
+def _author(run: Run) -> str:
+    if not run.run:
+        return "a DAG that you may not see"
+    return author_label(run.run, run.try_number)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    minutes = round(seconds / 60)
+    if minutes < 120:
+        return f"{minutes} min"
+    return f"{minutes // 60} h {minutes % 60} min"
 
 
 @cache
@@ -53,12 +90,13 @@ def _templates() -> Environment:
     templates.filters |= {
         "size": size_text,
         "number": "{:,}".format,
-        "ranges": as_ranges,
+        "counted": counted,
+        "labels": partitions_label,
         "label": partition_label,
         "inputs": sources_label,
-        "author": lambda run: (
-            author_label(run.run, run.try_number) if run.run else "a DAG that you may not see"
-        ),
+        "author": _author,
+        "ago": _ago,
+        "duration": _duration,
         "moment": lambda text: f"{datetime.fromisoformat(text):%Y-%m-%d %H:%M:%S %Z}",
     }
     return templates

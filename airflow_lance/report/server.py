@@ -1,45 +1,127 @@
-"""Shows a task's pages to those who may read its XComs."""
+"""Shows what tasks have recorded to those who may read those tasks' XComs."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
 from http import HTTPStatus
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import urlencode
 
-from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
-from airflow.api_fastapi.core_api.security import GetUserDep, requires_access_dag
-from airflow.models.task_state_store import TaskStateStoreModel
-from airflow.models.xcom import XComModel
+from airflow.api_fastapi.app import get_auth_manager
+from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity, DagDetails
+from airflow.api_fastapi.core_api.security import GetUserDep
+from airflow.models.dag import DagModel
 from airflow.utils.session import create_session
-from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
-from pydantic import TypeAdapter
 from sqlalchemy import select
 from starlette.exceptions import HTTPException as AnyHTTPException
 
-from airflow_lance.report.contents import Report, stored_report
+from airflow_lance.report import URL_PREFIX
 from airflow_lance.report.html import content_policy, fill
-from airflow_lance.report.kept import REPORT_KEY, TABLE_KEY, unpacked
+from airflow_lance.report.known_tables import KnownTables, MaySee, with_runs_hidden
 from airflow_lance.report.link import AirflowLinks
 from airflow_lance.report.page import render
-from airflow_lance.report.table_page import render_table, with_runs_hidden
-from lance_late_fetch.spec.status import TableStatus
+from airflow_lance.report.records import Records
+from airflow_lance.report.remedies import InAirflow
+from airflow_lance.report.table_page import render_list, render_table
 
-#: Tasks that end together may store what they saw in another order than they saw it.
-_NEWEST_COPIES = 10
+#: A database fails on a NUL, or on a larger number than its column holds.
+Name = Annotated[str, Query(pattern=r"^[^\x00]*$")]
+MapIndex = Annotated[int, Query(ge=-1, lt=2**31)]
 
-app = FastAPI(openapi_url=None, dependencies=[Depends(requires_access_dag("GET", DagAccessEntity.XCOM))])
+app = FastAPI(openapi_url=None)
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One request of someone who has signed in."""
+
+    records: Records
+    may_see: MaySee
+
+    @property
+    def links(self) -> AirflowLinks:
+        return AirflowLinks(self.records.exists)
+
+    def task(self, dag_id: str, run_id: str, task_id: str, map_index: int) -> dict[str, Any]:
+        """Raises if the viewer may not see it."""
+        if not self.may_see(dag_id):
+            raise HTTPException(HTTPStatus.FORBIDDEN)
+        return {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index}
+
+
+def visit_of(user: GetUserDep) -> Iterator[Visit]:
+    # FastAPI may run this and the route in different threads.
+    with create_session(scoped=False) as session:
+        dag_ids = list(session.scalars(select(DagModel.dag_id)))
+        teams = DagModel.get_dag_id_to_team_name_mapping(dag_ids, session=session)
+
+        @cache
+        def may_see(dag_id: str) -> bool:
+            details = DagDetails(id=dag_id, team_name=teams.get(dag_id))
+            return get_auth_manager().is_authorized_dag(
+                method="GET", access_entity=DagAccessEntity.XCOM, details=details, user=user
+            )
+
+        yield Visit(Records(session), may_see)
+
+
+VisitDep = Annotated[Visit, Depends(visit_of)]
+
+
+@app.get("/tables")
+def tables(visit: VisitDep) -> HTMLResponse:
+    return _page(render_list(KnownTables(visit.records.looks(), visit.may_see), visit.links))
+
+
+@app.get("/table")
+def table(
+    visit: VisitDep,
+    key: Name = "",
+    dag_id: Name = "",
+    run_id: Name = "",
+    task_id: Name = "",
+    map_index: MapIndex = -1,
+) -> HTMLResponse:
+    """Shows the table that a task has recorded, or else the one with that key."""
+    task = None
+    if dag_id:
+        task = visit.task(dag_id, run_id, task_id, map_index)
+        key = visit.records.table_of(task) or key
+    elif not key:
+        raise HTTPException(HTTPStatus.NOT_FOUND)
+    known_tables = KnownTables(visit.records.looks(), visit.may_see)
+    known = known_tables.find(key)
+    status = None
+    if known:
+        status = visit.records.page(known.shown.task, known.key)
+    elif task:  # release 0.3.0 kept no summary
+        status = visit.records.page(task, key)
+    if status is None:
+        return _unknown_table(visit.links, task)
+    airflow = InAirflow(visit.links, task, known_tables, known, visit.records.pinned_by, visit.may_see)
+    return _page(render_table(with_runs_hidden(status, visit.may_see), airflow))
 
 
 @app.get("/report")
 def report(
-    dag_id: str, run_id: str, task_id: str, map_index: int = -1, try_number: int | None = None
+    visit: VisitDep,
+    dag_id: Name,
+    run_id: Name,
+    task_id: Name,
+    map_index: MapIndex = -1,
+    try_number: int | None = None,
 ) -> HTMLResponse:
-    run = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index}
-    reports = _reports_of(run)
-    links = AirflowLinks()
+    task = visit.task(dag_id, run_id, task_id, map_index)
+    links = visit.links
+    if not visit.records.exists(task):
+        advice = "Its run may have been deleted. `airflow-lance history URI` lists what was published."
+        return _message(
+            HTTPStatus.NOT_FOUND, "There is no such task", advice, {"Open the DAG": links.dag(task)}
+        )
+    reports = visit.records.reports(task)
     found = reports.get(try_number or max(reports, default=0))
     if found is None:
         return _message(
@@ -47,54 +129,16 @@ def report(
             f"Try {try_number} has no report" if try_number else "This task has no report",
             "A try keeps its report when it ends, so if it is running, come back then. One that was skipped or killed "
             "has none: see its log. A task that only stages a job leaves the report to its LanceReceiptOperator.",
-            {"Open the task": links.task(run, try_number)}
-            | {f"Report of try {number}": links.report(run, number) for number in sorted(reports)},
+            {"Open the task": links.task(task, try_number)}
+            | {f"Report of try {number}": links.report(task, number) for number in sorted(reports)},
         )
     return _page(render(found, links, sorted(reports)))
-
-
-@app.get("/table")
-def table(
-    request: Request, user: GetUserDep, dag_id: str, run_id: str, task_id: str, map_index: int = -1
-) -> HTMLResponse:
-    @cache
-    def may_see(dag: str) -> bool:
-        try:
-            requires_access_dag("GET", DagAccessEntity.XCOM, dag)(request, user)
-        except HTTPException:
-            return False
-        return True
-
-    run = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index}
-    links = AirflowLinks()
-    newest_first = XComModel.timestamp.desc()
-    with create_session() as session:
-        keys = (
-            select(XComModel.key).where(XComModel.key.startswith(TABLE_KEY)).order_by(newest_first).limit(1)
-        )
-        key = session.scalar(keys.filter_by(**run)) or session.scalar(
-            keys.filter_by(dag_id=dag_id, task_id=task_id, map_index=map_index)
-        )
-        dags = filter(may_see, session.scalars(select(XComModel.dag_id).filter_by(key=key).distinct()).all())
-        copies = select(XComModel.value).filter_by(key=key).where(XComModel.dag_id.in_([*dags]))
-        values = session.scalars(copies.order_by(newest_first).limit(_NEWEST_COPIES)).all()
-    if not values:
-        return _message(
-            HTTPStatus.NOT_FOUND,
-            "Nothing is known of this task's table yet",
-            "The page appears when a try of this task has reached its table, and has ended. For a staged job, open it "
-            "from the LanceReceiptOperator. `airflow-lance status URI --page FILE` makes it at any time.",
-            {"Open the task": links.task(run)},
-        )
-    newest = max(map(_parsed, values), key=lambda value: value["as_of"])
-    status = TypeAdapter(TableStatus).validate_json(unpacked(newest["packed"]))
-    return _page(render_table(with_runs_hidden(status, may_see), links, run))
 
 
 @app.exception_handler(AnyHTTPException)
 def refusal(request: Request, error: AnyHTTPException) -> HTMLResponse:
     base = AirflowLinks().base
-    back = f"{base}/lance/{request.url.path.rpartition('/')[2]}?{request.url.query}"
+    back = f"{base}{URL_PREFIX}/{request.url.path.rpartition('/')[2]}?{request.url.query}"
     sign_in = {"Sign in": f"{base}/api/v2/auth/login?{urlencode({'next': back})}"}
     if error.status_code == HTTPStatus.UNAUTHORIZED:
         return _message(
@@ -110,27 +154,23 @@ def refusal(request: Request, error: AnyHTTPException) -> HTMLResponse:
 
 @app.exception_handler(RequestValidationError)
 def wrong_address(_: Request, __: Exception) -> HTMLResponse:
-    advice = "Open a task in Airflow, and follow Run report or Table under its Details."
+    advice = "Choose a table from the list. Or open a task, and follow Run report or Table under its Details."
     return _message(
-        HTTPStatus.NOT_FOUND, "There is no such page", advice, {"Open Airflow": f"{AirflowLinks().base}/"}
+        HTTPStatus.NOT_FOUND, "There is no such page", advice, {"All tables": AirflowLinks().tables()}
     )
 
 
-def _reports_of(run: Mapping[str, Any]) -> dict[int, Report]:
-    state = TaskStateStoreModel
-    with create_session() as session:
-        latest = session.scalar(select(XComModel.value).filter_by(key=REPORT_KEY, **run))
-        packed = session.scalars(
-            select(state.value).filter_by(**run).where(state.key.startswith(f"{REPORT_KEY}:"))
-        )
-        # A site's own backend for task state leaves only a reference here.
-        stored = [json.loads(unpacked(text)) for text in map(json.loads, packed) if isinstance(text, str)]
-    reports = map(stored_report, [*stored, *([_parsed(latest)] if latest else [])])
-    return {each.try_number: each for each in reports}
-
-
-def _parsed(xcom: Any) -> dict[str, Any]:
-    return dict(json.loads(xcom) if isinstance(xcom, str) else xcom)
+def _unknown_table(links: AirflowLinks, task: Mapping[str, Any] | None) -> HTMLResponse:
+    actions: dict[str, str | None] = {"All tables": links.tables()}
+    if task:
+        actions["Open the task"] = links.task(task)
+    return _message(
+        HTTPStatus.NOT_FOUND,
+        "Nothing is known of this table yet",
+        "Its page appears when a task that you may see has reached it, and has ended. A task whose table is a "
+        "template must have run, too. A LanceStatusOperator records the page at any time.",
+        actions,
+    )
 
 
 def _message(status: int, title: str, advice: str, actions: Mapping[str, str | None]) -> HTMLResponse:

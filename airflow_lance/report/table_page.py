@@ -1,108 +1,106 @@
-"""What a table holds as one HTML page: a calendar if its partitions are days, and otherwise a list."""
+"""The list of tables, and each table's page: a calendar if its partitions are times, and otherwise a list."""
 
-import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from datetime import date
-from typing import Any, TypeVar
+from collections import defaultdict
+from typing import NamedTuple
 
+from airflow_lance.report import calendar
+from airflow_lance.report.calendar import Cell
 from airflow_lance.report.html import Links, fill
-from lance_late_fetch.spec.status import PartitionStatus, Run, State, TableStatus
-from lance_late_fetch.spec.values import day_of
+from airflow_lance.report.known_tables import KnownTables
+from airflow_lance.report.marks import EDITED, FAILED, MARKS, Mark, marks_of
+from airflow_lance.report.remedies import InAirflow, Remedies, Remedy, task_label
+from lance_late_fetch.spec.status import PartitionStatus, State, TableStatus
+from lance_late_fetch.spec.values import PartitionText
 
-R = TypeVar("R", bound=Run)
-
-
-@dataclass(frozen=True)
-class Mark:
-    name: str
-    symbol: str
-    meaning: str
+#: Each daily run has a remedy of its own, and the calendar leads to them all.
+_MOST_REMEDIES = 8
 
 
-FAILED = Mark("failed", "\N{MULTIPLICATION X}", "Its last try failed. Any rows are from before.")
-OUT_OF_DATE = Mark("out of date", "\N{CLOCKWISE OPEN CIRCLE ARROW}", "Rows that its run read have changed.")
-MISSING = Mark("missing", "?", "It has no rows and no run.")
-EMPTY = Mark("empty", "\N{EMPTY SET}", "It has a run, but no rows.")
-EDITED = Mark("edited", "*", "Its rows have changed since its run.")
-MARKS = (FAILED, OUT_OF_DATE, MISSING, EMPTY, EDITED)
+class Finding(NamedTuple):
+    """The partitions that have one mark."""
+
+    mark: Mark
+    count_of_partitions: int
+    label: str
+    #: The first few, each with the label of the partitions that it is for.
+    remedies: list[tuple[str, Remedy]]
+    remedies_left_out: int
 
 
-@dataclass(frozen=True)
-class Cell:
-    status: PartitionStatus
-    day: date | None
-    #: The most urgent first.
-    marks: list[Mark]
-    #: The task of its failed try, or else the one that published it.
-    link: str | None
-    #: Its row in the list, for a cell without a link.
-    anchor: str
-
-    @property
-    def short_rows(self) -> str:
-        """Fits a day's box."""
-        rows = float(self.status.rows)
-        for unit in ("", "k", "M", "G"):
-            if rows < 999.5:
-                if unit and rows < 9.95:
-                    return f"{rows:.1f}{unit}"
-                return f"{rows:.0f}{unit}"
-            rows /= 1000
-        return f"{rows:.0f}T"
+def render_list(tables: KnownTables, links: Links) -> str:
+    listed = tables.by_urgency()
+    return fill(
+        "tables.html", links, tables=tables, listed=listed, urgent=sum(map(tables.needs_a_look, listed))
+    )
 
 
-def render_table(
-    status: TableStatus, links: Links | None = None, opened_from: Mapping[str, Any] | None = None
-) -> str:
-    cells = [_cell(each, number, links) for number, each in enumerate(status.partitions)]
-    days = sorted(((cell.day, cell) for cell in cells if cell.day), key=lambda pair: pair[0])
-    months = [
-        (first, [*group]) for first, group in itertools.groupby(days, lambda pair: pair[0].replace(day=1))
-    ]
+def render_table(status: TableStatus, airflow: InAirflow | None = None) -> str:
+    links = airflow.links if airflow else None
+    remedies = Remedies(status, airflow)
+    cells = [_cell(status, number, remedies, links) for number in range(len(status.partitions))]
+    timed = [cell for cell in cells if cell.moment]
+    sections = []
+    patterns = None
+    if status.timeline:
+        sections = calendar.sections(timed, status.timeline.grain)
+        patterns = calendar.PATTERNS[status.timeline.grain]
     return fill(
         "table.html",
         links,
         table=status,
-        opened_from=opened_from,
-        days=[(day, cell) for day, cell in days if cell.status.state is not State.MISSING],
-        years=[(year, [*group]) for year, group in itertools.groupby(months, lambda month: month[0].year)][
-            ::-1
-        ],
-        marks=MARKS,
-        marked={mark: [c.status.partition for c in cells if mark in c.marks] for mark in MARKS},
-        listed=[c for c in cells if not c.day or not (c.link or c.marks == [MISSING]) or FAILED in c.marks],
-        unchecked=len(status.having(State.UNCHECKED)),
+        airflow=airflow,
+        findings=_findings(status, remedies),
+        present=sum(each.state is not State.MISSING for each in status.partitions),
+        timed=timed,
+        sections=sections,
+        patterns=patterns,
+        days_of_hours=calendar.DAYS_OF_HOURS,
+        listed=[cell for cell in cells if cell.anchor],
+        task_label=task_label,
     )
 
 
-def with_runs_hidden(status: TableStatus, may_see: Callable[[str], bool]) -> TableStatus:
-    """Takes out the names of the DAGs that a viewer may not see."""
+def _cell(table: TableStatus, number: int, remedies: Remedies, links: Links | None) -> Cell:
+    partition = table.partitions[number]
+    moment = table.timeline.moment(partition.partition) if table.timeline else None
+    marks = marks_of(partition)
+    urgent = [mark for mark in marks if mark.is_urgent]
+    task = _task_that_published(partition, links)
+    anchor = None
+    if not moment or FAILED in marks or not (task or partition.state is State.MISSING):
+        anchor = f"p{number}"
+    if not urgent:
+        return Cell(partition, moment, marks, task or f"#{anchor}", "", anchor)
+    # The warning comes before the way to undo an edit.
+    mark = EDITED if EDITED in marks else urgent[0]
+    remedy, *others = remedies.of(mark, partition)
+    if remedy.is_direct and remedy.address and not others:
+        return Cell(partition, moment, marks, remedy.address, remedy.text, anchor)
+    return Cell(partition, moment, marks, f"#{mark.style}", "", anchor)
 
-    def shown(run: R) -> R:
-        if "dag_id" not in run.run or may_see(str(run.run["dag_id"])):
-            return run
-        return replace(run, run={})
 
-    partitions = [
-        replace(p, published_by=p.published_by and shown(p.published_by), failed=p.failed and shown(p.failed))
-        for p in status.partitions
-    ]
-    return replace(status, partitions=partitions, recent_runs=list(map(shown, status.recent_runs)))
+def _task_that_published(partition: PartitionStatus, links: Links | None) -> str | None:
+    run = partition.published_by
+    if links is None or run is None:
+        return None
+    return links.task(run.run, run.try_number)
 
 
-def _cell(status: PartitionStatus, number: int, links: Links | None) -> Cell:
-    applies = {
-        FAILED: status.failed is not None,
-        OUT_OF_DATE: status.state is State.OUT_OF_DATE,
-        MISSING: status.state is State.MISSING and status.failed is None,
-        EMPTY: status.state is not State.MISSING and not status.rows,
-        EDITED: status.state is State.EDITED,
-    }
-    run = status.failed or status.published_by
-    link = None
-    if links and run:
-        link = links.task(run.run, run.try_number)
-    return Cell(
-        status, day_of(status.partition), [mark for mark in MARKS if applies[mark]], link, f"p{number}"
-    )
+def _findings(table: TableStatus, remedies: Remedies) -> list[Finding]:
+    by_mark = defaultdict(list)
+    for partition in table.parts:
+        for mark in marks_of(partition):
+            by_mark[mark].append(partition)
+    findings = []
+    for mark in MARKS:
+        marked = by_mark[mark]
+        if not marked:
+            continue
+        by_remedy: defaultdict[Remedy, list[PartitionText]] = defaultdict(list)
+        for partition in marked:
+            for remedy in remedies.of(mark, partition):
+                by_remedy[remedy].append(partition.partition)
+        shown = [(table.label(by_remedy[remedy]), remedy) for remedy in list(by_remedy)[:_MOST_REMEDIES]]
+        label = table.label([each.partition for each in marked])
+        findings.append(Finding(mark, len(marked), label, shown, len(by_remedy) - len(shown)))
+    return findings

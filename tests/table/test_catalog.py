@@ -64,7 +64,8 @@ def test_missing_target_is_declared_and_a_name_is_pinned_and_waited_for(conn_id,
     runs.published(declared(conn_id), "one", runs.DAY_A)
     assert lance.dataset(namespace_client=client, table_id=["web", "pages"]).count_rows() == runs.ROWS
     pinned = pin(" CATALOG://web.pages/", lance_conn_id=conn_id)
-    assert (pinned["name"], pinned) == (PAGES, rows.poke(context()).xcom_value)
+    sensed = rows.poke(context()).xcom_value
+    assert (pinned["name"], Pin.from_json(pinned)) == (PAGES, Pin.from_json(sensed))
     changes = LanceVersionSensor(task_id="t", uri=PAGES, lance_conn_id=conn_id, after=pinned)
     assert not changes.poke(context())
     runs.published(declared(conn_id), "two", {"ds": "b"})

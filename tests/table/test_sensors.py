@@ -10,11 +10,17 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, TaskDeferred
 
 from airflow_lance.assets import watched_lance_asset
+from airflow_lance.operators import LanceSnapshotOperator
 from airflow_lance.sensors import LanceRowsSensor, LanceVersionSensor
 from tests.support import s3
 from tests.support.engine import crawl
 from tests.support.fixtures import unpacked
-from tests.support.tasks import connect, context, lake_connection, pin
+from tests.support.tasks import connect, context, lake_connection
+
+
+def pin(uri, **options):
+    """As a snapshot task in the sensor's place gives it."""
+    return LanceSnapshotOperator(task_id="pin", uri=str(uri), **options).execute(context())
 
 
 def repack(table):

@@ -10,8 +10,8 @@ import pytest
 from pydantic import TypeAdapter
 
 from airflow_lance.report import kept
-from airflow_lance.report.link import AirflowLinks
-from airflow_lance.report.table_page import render_table, with_runs_hidden
+from airflow_lance.report.summary import Look
+from airflow_lance.report.table_page import render_table
 from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.runner import Runner
@@ -35,40 +35,65 @@ def status_of(store, column="ds"):
     return Runner(job, Credentials(target=store.options)).status()
 
 
+def cells_of(page):
+    return re.findall(r'<a class="cell[^>]*title="[-\d :]*: ([^".]*)', page)
+
+
 def fail(_):
     raise JobError("A private value")
 
 
-def test_each_kind_of_day_is_marked_and_leads_to_its_run(tmp_path):
+def test_each_kind_of_day_is_marked_and_has_a_remedy_in_a_file(tmp_path):
     (days := Days(tmp_path)).append(0, 2, 3, 5, 6)
     days.backfill([0, 1, 2, 3], attempt=Attempt(run=task(run_id="first")))
-    days.backfill([5], attempt=Attempt(run=task("private")))
+    days.backfill([5], attempt=Attempt(run={"user": "u"}))
     for number in (0, 6):
         with pytest.raises(JobError):
             days.run(days.job([number], skip=False, attempt=Attempt(run=task(run_id="bad"))), query=fail)
-    days.append(2)
+    days.append(2, 5)
     lance.dataset(days.target).delete("n = 4")
 
-    def cells():
-        status = with_runs_hidden(Runner(days.job([]), Credentials()).status(), lambda dag: dag != "private")
-        page = render_table(status, AirflowLinks(), task())
-        assert "private" not in page
-        found = re.findall(
-            r'<a class="day [^"]*"(?: href="([^"]*)")? style="[^"]*" title="[-\d]*: ([^"]*)"', page
-        )
-        return [(title, re.sub(r".*/runs/(\w+)/.*", r"\1", link)) for link, title in found]
+    def page():
+        return render_table(Runner(days.job([]), Credentials()).status())
 
-    assert cells() == [
-        ("2 rows, failed", "bad"),
-        ("0 rows, empty", "first"),
-        ("2 rows, out of date", "first"),
-        ("1 rows, edited", "first"),
-        ("0 rows, missing", ""),
-        ("2 rows", "#p5"),
-        ("0 rows, failed", "bad"),
+    assert cells_of(page()) == [
+        *("2 rows, failed", "0 rows, empty", "2 rows, out of date", "1 row, edited"),
+        *("0 rows, missing", "2 rows, out of date", "0 rows, failed"),
     ]
+    for remedy in (
+        "Open the log of d.t (bad)",
+        "In the run d first, clear the task that pinned",
+        "that command",
+    ):
+        assert remedy in page()
+    assert [
+        anchor for anchor in re.findall('href="(.*?)"', page()) if f'id="{anchor[1:]}"' not in page()
+    ] == []
     assert days.backfill([0, 6], attempt=Attempt(run=task(run_id="mended"))) == [6]
-    assert cells()[::6] == [("2 rows", "first"), ("2 rows", "mended")]
+    assert cells_of(page())[::6] == ["2 rows", "2 rows"]
+
+
+@pytest.mark.parametrize(
+    ("values", "grain", "cells", "missing"),
+    [
+        ([date(2026, month, 1) for month in (1, 2, 12)], "month", 12, "ds=2026-03-01..2026-11-01"),
+        (["2026-01-05", "2026-01-12", "2026-01-26"], "week", 4, "ds=2026-01-19"),
+        ([datetime(2026, 1, 1, hour) for hour in (3, 4, 6)], "hour", 4, "ds=2026-01-01 05:00:00"),
+    ],
+)
+def test_table_has_its_own_grain(tmp_path, values, grain, cells, missing):
+    table = lance.write_dataset(pa.table({"ds": values}), tmp_path / "t")
+    page = render_table(status := status_of(Store.at(table.uri)))
+    assert status.describe(["missing"]) == [f"Missing: {missing}."]
+    assert (f"Rows per {grain}" in page, len(cells_of(page))) == (True, cells)
+
+
+def test_year_of_hours_shows_the_last_days_and_those_that_need_a_look():
+    hours = [{"ds": day(n // 24), "hour": f"{n % 24:02}"} for n in range(365 * 24)]
+    states = {30: State.MISSING}
+    partitions = [PartitionStatus(each, 1, states.get(n, State.UP_TO_DATE)) for n, each in enumerate(hours)]
+    status = TableStatus("/t", 1, 1, 1, "2027-01-01T00:00:00+00:00", ["ds", "hour"], partitions, "/t", [])
+    assert len(cells_of(render_table(status))) == 61 * 24
 
 
 def test_stray_date_does_not_swamp_the_calendar(tmp_path):
@@ -84,7 +109,7 @@ def test_other_partitions_are_a_list_in_which_text_stays_text(tmp_path):
     runs.published(store, markup, {"lang": markup})
     page = render_table(status_of(store, "lang"))
     assert page.count("&lt;script&gt;alert(1)") == 4  # the partition and its user, in both lists
-    assert not re.search('<script|<i>t|class="month"', page)
+    assert not re.search('<script|<i>t|class="cells"', page)
 
 
 @pytest.mark.parametrize(
@@ -118,11 +143,11 @@ def test_ten_years_are_small_in_airflows_database(monkeypatch):
     ]
     status = TableStatus("/t", 3653, 10**9, 10**12, "2036-01-01T00:00:00+00:00", ["ds"], partitions, "/t", [])
     stored = []
-    monkeypatch.setattr(kept, "_set_xcom", lambda _, value, __: stored.append(value["packed"]))
-    kept.keep_table(status, context())
-    assert len(stored[0]) < 100_000
-    assert TypeAdapter(TableStatus).validate_json(kept.unpacked(stored[0])) == status
-    assert render_table(status, AirflowLinks()).count('<a class="day') == 3653
+    monkeypatch.setattr(kept, "_set_xcom", lambda _, value, __: stored.append(value))
+    kept.keep_table(status, Look.RUN, context())
+    assert (len(stored[0]["packed"]) < 100_000, len(str(stored[1])) < 1000) == (True, True)
+    assert TypeAdapter(TableStatus).validate_json(kept.unpacked(stored[0]["packed"])) == status
+    assert len(cells_of(render_table(status))) == 3653
 
 
 def test_receipt_counts_rows_also_if_its_try_died_at_the_commit(store):
