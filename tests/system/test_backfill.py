@@ -24,7 +24,8 @@ def test_command_line(tmp_path):
     ]
     first = airflow_lance(*command, "--report", "report.html", cwd=tmp_path)
     assert numbers(json.loads(first.stdout)["published"]) == [0, 1, 2], first.stderr
-    assert f"ds={day(0)}..{day(2)}" in (tmp_path / "report.html").read_text()
+    report = (tmp_path / "report.html").read_text()
+    assert [n for n in range(4) if f'<td class="uri">ds={day(n)}</td>' in report] == [0, 1, 2]
     second = airflow_lance(*command, cwd=tmp_path, JAVA_HOME="/no/java")
     assert (numbers(json.loads(second.stdout)["skipped"]), "Spark is not started" in second.stderr) == (
         [0, 1, 2],

@@ -33,7 +33,7 @@ def measured(fetched_rows, failed_rows=()):
 
 
 def figures(report):
-    found = re.findall(r"<b>(\d+)</b>rows (\w+)</div>", render(report))
+    found = re.findall(r"<b>(\d+)</b>rows? (\w+)</div>", render(report))
     return {name: int(count) for count, name in found}
 
 
@@ -44,7 +44,7 @@ def test_rows_kept_added_and_removed(pair):
     report = report_of(pair, pair.job())
     assert figures(report) == {"kept": 17, "added": 1, "removed": 3}
     page = render(replace(report, measurements=measured(fetched_rows=1)))
-    steps = re.findall(r"<b>(Query|Fetch)</b>.*?(\d+) rows", page, re.DOTALL)
+    steps = re.findall(r"<b>(Query|Fetch)</b>.*?(\d+) rows?", page, re.DOTALL)
     assert steps == [("Query", "18"), ("Fetch", "1")]
 
 
