@@ -13,6 +13,7 @@ from airflow_lance.operators.maintenance import LanceMaintenanceOperator
 from airflow_lance.operators.partitions import from_events
 from airflow_lance.operators.receipt import LanceReceiptOperator
 from airflow_lance.operators.snapshot import LanceSnapshotOperator
+from airflow_lance.operators.status import LanceStatusOperator
 from lance_late_fetch.spec.calls import Calls
 from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.files import Files
@@ -35,6 +36,7 @@ __all__ = [
     "LanceReceiptOperator",
     "LanceRevertOperator",
     "LanceSnapshotOperator",
+    "LanceStatusOperator",
     "LanceTakedownOperator",
     "LanceUpsertOperator",
     "NewTable",

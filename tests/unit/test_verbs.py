@@ -15,7 +15,6 @@ from lance_late_fetch.verbs import VERBS, Kind
 #: What a verb may lack, and why.
 LEFT_OUT = {
     ("history", "operator"): "A task has its own receipt, and the table's page lists the recent runs.",
-    ("status", "operator"): "Each publishing task records its table's page.",
 }
 #: The commands that are no verb, and why.
 OTHER_COMMANDS = {
