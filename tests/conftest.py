@@ -227,7 +227,10 @@ def airflow(tmp_path_factory, cluster, _watching_proxy, spark_defaults):
     home, here = tmp_path_factory.mktemp("airflow"), Path(__file__).parent
     for folder in (here / "dags", here.parent / "dags"):
         shutil.copytree(
-            folder, home / "dags", dirs_exist_ok=True, ignore=shutil.ignore_patterns("backfills.py")
+            folder,
+            home / "dags",
+            dirs_exist_ok=True,
+            ignore=shutil.ignore_patterns("backfills.py", "chain.py"),
         )
     (home / "dags" / "readme.py").write_text(examples("README.md", "python")[0])
     lake = json.dumps(lake_connection(_watching_proxy.endpoint))

@@ -207,8 +207,9 @@ class Airflow:
 
     @contextlib.contextmanager
     def started(self, dags, *more_parts):
+        users = re.findall(r"(\w+):", self.env["AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS"])
         (self.home / "simple_auth_manager_passwords.json.generated").write_text(
-            json.dumps({"admin": PASSWORD})
+            json.dumps(dict.fromkeys(users, PASSWORD))
         )
         self.create_database()
         with contextlib.ExitStack() as stack:

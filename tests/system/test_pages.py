@@ -1,7 +1,6 @@
 """The pages in Chromium, against a real Airflow whose API server has no keys of the store."""
 
 import json
-import os
 import re
 import shutil
 from pathlib import Path
@@ -11,54 +10,31 @@ import pyarrow as pa
 import pytest
 from playwright.sync_api import expect
 
+import lance_late_fetch
+from lance_late_fetch.spec.status import State
 from tests.support import engine, s3
-from tests.support.browser import sign_in, signed_in
+from tests.support.browser import look_at, screenshot, sign_in, signed_in
 from tests.support.days import day
 from tests.support.services import Airflow, wait_for
 from tests.support.tasks import lake_connection
 
 pytestmark = pytest.mark.slow
 
-#: A page is cut off at the side, has tiny text, or has a word that breaks in its middle.
-FAULTS = """() => {
-  const faults = document.documentElement.scrollWidth > innerWidth ? ["too wide"] : [];
-  const texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
-  while (texts.nextNode()) {
-    const node = texts.currentNode, range = new Range();
-    if (node.data.trim() && parseFloat(getComputedStyle(node.parentElement).fontSize) < 12) faults.push(node.data);
-    for (const word of node.data.matchAll(/(?<=^|\\s)[A-Za-z]+(?=\\s|$)/g)) {
-      range.setStart(node, word.index);
-      range.setEnd(node, word.index + word[0].length);
-      if (new Set([...range.getClientRects()].filter(box => box.width).map(box => box.top)).size > 1) faults.push(word[0]);
-    }
-  }
-  return faults;
-}"""
-
 
 @pytest.fixture(scope="module")
 def airflow(tmp_path_factory, s3_endpoint):
     home = tmp_path_factory.mktemp("airflow")
     (home / "dags").mkdir()
-    shutil.copy(Path(__file__).parents[1] / "dags" / "on_call.py", home / "dags")
-    service = Airflow(home, AIRFLOW_CONN_LAKE=json.dumps(lake_connection(s3_endpoint)))
-    with service.started(["on_call"]):
+    for name in ("on_call.py", "chain.py"):
+        shutil.copy(Path(__file__).parents[1] / "dags" / name, home / "dags")
+    service = Airflow(
+        home,
+        AIRFLOW_CONN_LAKE=json.dumps(lake_connection(s3_endpoint)),
+        AIRFLOW__CORE__AUTH_MANAGER="tests.support.auth.OwnDagOnly",
+        AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS="admin:admin,cleaning:viewer",
+    )
+    with service.started(["on_call", "cleaning", "counting", "watching"]):
         yield service
-
-
-def look_at(page, name, folder):
-    """Checks a page wide and narrow, light and dark. LANCE_TEST_SCREENSHOTS names a folder for the pictures."""
-    for theme, paper in (("dark", "rgb(21, 25, 32)"), ("light", "rgb(255, 255, 255)")):
-        page.emulate_media(color_scheme="light" if theme == "dark" else "dark")  # Airflow's own choice wins
-        page.evaluate(f"localStorage.theme = '{theme}'")
-        page.reload()
-        expect(page.locator("body")).to_have_css("background-color", paper)
-        for width in (375, 1100):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate(FAULTS) == []
-            path = Path(os.environ.get("LANCE_TEST_SCREENSHOTS", folder), f"{name}-{theme}-{width}.png")
-            page.screenshot(path=path, full_page=True)
-    page.set_viewport_size({"width": 1400, "height": 1100})
 
 
 def test_an_empty_a_failed_and_a_late_day_and_a_clear(airflow, s3_endpoint, tmp_path):
@@ -94,6 +70,10 @@ def test_an_empty_a_failed_and_a_late_day_and_a_clear(airflow, s3_endpoint, tmp_
         task = f"{airflow.url}/dags/on_call/runs/{run}/tasks/best/details"
         page.goto(task)
         expect(page.locator("html")).to_have_class(re.compile("dark"))  # the key that the pages follow
+        page.set_viewport_size({"width": 1280, "height": 800})
+        page.goto(task.removesuffix("/details"))
+        page.get_by_text("Failed: ").first.scroll_into_view_if_needed()
+        screenshot(page, "log", tmp_path)
         for number, said in ((1, "Published 6 partitions"), (2, "The rest of the table is unchanged")):
             page.goto(f"{task}?try_number={number}")
             link = page.get_by_role("link", name="Run report")
@@ -103,21 +83,24 @@ def test_an_empty_a_failed_and_a_late_day_and_a_clear(airflow, s3_endpoint, tmp_
             look_at(page, f"try-{number}", tmp_path)
 
         page.get_by_role("link", name="The table").click()
-        titles = page.locator(".month .day").evaluate_all("days => days.map(day => day.title.slice(12))")
+        titles = page.locator(".cell").evaluate_all(
+            "days => days.map(day => day.title.slice(12).split('.')[0])"
+        )
         assert titles == [
             *("300 rows", "420 rows", "0 rows, empty"),
             *("380 rows, out of date", "510 rows", "900 rows, failed"),
         ]
         look_at(page, "table", tmp_path)
-        table = page.url
-        page.locator(".month .day").first.click()
+        page.locator(".cell").first.click()
         expect(page.get_by_role("link", name="Details")).to_be_visible()
         assert page.url.endswith("/tasks/best?try_number=2")
         page.goto(task)
-        expect(page.get_by_role("link", name="Table", exact=True)).to_have_attribute("href", table)
+        page.get_by_role("link", name="Table", exact=True).click()
+        expect(page.locator("h1")).to_have_text(tables["target"])
+        table = page.url
 
         for address, said in (
-            (table.replace("=best", "=pin"), "Nothing is known"),
+            (table.replace("run_id=", "run_id=another"), "Nothing is known"),
             (table.split("?")[0], "no such"),
         ):
             assert page.goto(address).status == 404
@@ -128,3 +111,72 @@ def test_an_empty_a_failed_and_a_late_day_and_a_clear(airflow, s3_endpoint, tmp_
         page.get_by_role("link", name="Sign in").click()
         sign_in(page)
         expect(page.locator("h1")).to_have_text(tables["target"])
+
+
+def test_late_rows_are_fixed_in_three_tables_by_the_pages_own_advice(airflow, tmp_path):
+    lake = airflow.home / "lake"
+
+    def crawl(*days, first=0):
+        rows = [
+            {"id": first + n, "ds": day(d), "score": 0.5, "html": engine.page(n)}
+            for d in days
+            for n in range(50)
+        ]
+        lance.write_dataset(pa.Table.from_pylist(rows), lake / "crawl.lance", mode="append")
+
+    crawl(0, 1)
+    for dag in ("cleaning", "counting"):
+        assert airflow.finished(dag, airflow.trigger(dag)) == "success"
+    crawl(1, first=1000)
+    assert airflow.finished("watching", airflow.trigger("watching")) == "failed"  # as its schedule would
+
+    with signed_in(airflow) as page:
+        frame = page.frame_locator("iframe")
+
+        def open_list():
+            page.get_by_role("link", name="Home").first.click()
+            page.get_by_role("link", name="Lance tables").click()
+            expect(frame.locator("h1")).to_have_text("Lance tables")
+            return frame.locator("tr", has_text=str(lake))
+
+        def follow_advice():
+            """Returns the task that it has cleared."""
+            link = frame.locator("#out-of-date a")
+            advice = link.inner_text()
+            screenshot(page, f"in-airflow-{advice.split()[0]}", tmp_path)
+            tries = "SELECT sum(try_number) FROM task_instance"
+            before = airflow.query(tries)
+            link.click()
+            frame.get_by_role("button", name=re.compile("Clear Task Instance|to clear$")).click()
+            expect(frame.get_by_role("dialog")).to_contain_text("Affected Tasks")
+            screenshot(page, "in-airflow-clear", tmp_path)
+            frame.get_by_role("button", name="Confirm").click()
+            wait_for(lambda: airflow.query(tries) != before, "the clear", 60)
+            wait_for(lambda: not airflow.query("SELECT 1 FROM dag_run WHERE end_date IS NULL"), "the run")
+            return advice.split()[0]
+
+        expect(open_list().filter(has_text="1 out of date")).to_have_count(3)
+        assert "allow-top-navigation" not in page.locator("iframe").get_attribute("sandbox")
+        screenshot(page, "in-airflow-list", tmp_path)
+        frame.get_by_role("link", name="counts.lance").click()
+        frame.locator("#out-of-date a").click()
+        expect(frame.locator("h1")).to_have_text(f"{lake}/clean.lance")
+        assert follow_advice() == "cleaning.pin_crawl"
+        open_list().first.get_by_role("link").click()
+        expect(frame.locator("h1")).to_have_text(f"{lake}/unique.lance")
+        assert follow_advice() == "counting.pin_clean"
+
+        expect(open_list()).to_have_count(4)
+        expect(open_list().locator(".badge, .warn")).to_have_count(0)
+        assert lance.dataset(lake / "counts.lance").to_table().sort_by("ds")["pages"].to_pylist() == [50, 100]
+        for name in ("clean", "unique", "counts"):
+            assert len(lance_late_fetch.status(lake / f"{name}.lance").having(State.UP_TO_DATE)) == 2
+
+        page.context.clear_cookies()
+        page.goto(airflow.url)
+        sign_in(page, "cleaning")
+        expect(open_list().get_by_role("link")).to_have_text([f"{lake}/clean.lance", f"{lake}/crawl.lance"])
+        screenshot(page, "in-airflow-viewer", tmp_path)
+        frame.get_by_role("link", name="clean.lance").click()
+        expect(frame.locator("h1")).to_have_text(f"{lake}/clean.lance")
+        assert not re.search("unique|count|watching", frame.locator("body").inner_html())
