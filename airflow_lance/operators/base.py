@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,12 +14,6 @@ from airflow_lance.assets import known_assets
 from airflow_lance.lineage import Lineage
 from airflow_lance.templated import failing_at_once
 from lance_late_fetch.errors import brief
-from lance_late_fetch.spec.checks import Checks
-from lance_late_fetch.spec.files import Files
-from lance_late_fetch.spec.partition_lists import Days
-
-_NESTED = (Checks, Days, Files)
-_WITH_NESTED_TEMPLATES = ("checks", "partitions", "sources")
 
 
 class LanceOperator(BaseOperator):
@@ -81,7 +76,7 @@ class LanceOperator(BaseOperator):
 
     def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
         with failing_at_once():
-            if not isinstance(content, _NESTED):
+            if not _has_templates(content):
                 return super().render_template(content, *args, **kwargs)
             # Airflow would render it in place, so runs in one process would see each other's values. It must not get
             # the copy either: it skips an object whose id it has seen, and the id of a freed copy is used again.
@@ -91,17 +86,25 @@ class LanceOperator(BaseOperator):
             return rendered
 
     def _set_xcomargs_dependencies(self) -> None:
-        """Airflow renders a task's output inside Files, Checks and days, but would not wait for that task."""
+        """Airflow renders a task's output inside an object such as Checks, but would not wait for that task."""
         super()._set_xcomargs_dependencies()
-        for name in _WITH_NESTED_TEMPLATES:
+        for name in self.template_fields:
             XComArg.apply_upstream_relationship(self, _nested_templates(getattr(self, name, None)))
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
         return self.lineage.to_openlineage()
 
 
+def _has_templates(value: object) -> bool:
+    """Whether it is an option's value that has templates of its own, such as Checks."""
+    return dataclasses.is_dataclass(value) and hasattr(value, "template_fields")
+
+
 def _nested_templates(value: Any) -> list[Any]:
-    nested = value.values() if isinstance(value, dict) else [value]
-    return [
-        getattr(each, name) for each in nested if isinstance(each, _NESTED) for name in each.template_fields
-    ]
+    if _has_templates(value):
+        return [getattr(value, name) for name in value.template_fields]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return list(map(_nested_templates, value))
+    return []
