@@ -1,6 +1,7 @@
 """The library, the operators and the commands offer the same verbs, with the same options."""
 
 import inspect
+from dataclasses import make_dataclass
 
 import pytest
 
@@ -10,6 +11,8 @@ from airflow_lance.cli.commands import main
 from airflow_lance.flags import flag_of
 from lance_late_fetch import verbs
 from lance_late_fetch.errors import JobError
+from lance_late_fetch.spec import modes
+from lance_late_fetch.spec.table import TableRef
 from lance_late_fetch.verbs import VERBS, Kind
 
 #: What a verb may lack, and why.
@@ -90,3 +93,11 @@ def test_every_command_and_operator_is_a_verb():
 def test_wrong_option_is_named(given, error, message):
     with pytest.raises(error, match=message):
         verbs.DryRun.of(given)
+
+
+def test_field_of_a_mode_that_no_option_sets_is_an_error(monkeypatch):
+    grown = make_dataclass("Grown", [("forgotten", bool, False)], bases=(modes.Overwrite,), frozen=True)
+    monkeypatch.setattr(modes, "Overwrite", grown)
+    verb = verbs.Publish(sources={}, sql="q", target_uri=TableRef("/t"), overwrite=True, target_as="t")
+    with pytest.raises(AttributeError, match="forgotten"):
+        verb.to_job()

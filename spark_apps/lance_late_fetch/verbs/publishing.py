@@ -24,6 +24,8 @@ from lance_late_fetch.user_code import Code
 from lance_late_fetch.verbs.options import Kind, Verb, option
 
 _WAYS_TO_WRITE = ("replace_partition", "dynamic_partitions", "overwrite", "incremental")
+#: The fields of a Query that users do not set.
+_NO_OPTIONS = ("has_secrets", "where", "is_withheld", "sees_everything")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,8 +100,10 @@ class DryRun(_RunsUserCode):
             raise JobError("Give exactly one of sql and job.")
 
     def query(self) -> Query:
-        """Each field of Query that has an option's name gets that option."""
-        values = {each.name: getattr(self, each.name, None) for each in fields(Query)}
+        """Each field of Query gets the option of its name, which must exist."""
+        values = {
+            each.name: getattr(self, each.name) for each in fields(Query) if each.name not in _NO_OPTIONS
+        }
         given = {name: value for name, value in values.items() if value is not None}
         return Query(**{"sources": {}, **given})
 
@@ -113,12 +117,10 @@ class _WritesRows(DryRun):
     )
     checks: Checks | None = option(Kind.CHECKS, "What must hold before the result is published.", None)
 
-    def _job(self, mode: type[modes.WritesRows], **renamed: Any) -> Job:
-        """Each field of the mode gets the option of its name, unless it is among the `renamed`."""
-        named_alike = {
-            each.name: getattr(self, each.name) for each in fields(mode) if hasattr(self, each.name)
-        }
-        return Job(self.query(), Target(self.target_uri, mode(**named_alike | renamed), self.checks))
+    def _job(self, mode: type[modes.WritesRows], **given: Any) -> Job:
+        """Each field of the mode that is not `given` gets the option of its name, which must exist."""
+        named_alike = {each.name: getattr(self, each.name) for each in fields(mode) if each.name not in given}
+        return Job(self.query(), Target(self.target_uri, mode(**named_alike, **given), self.checks))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -219,7 +221,9 @@ class Upsert(_WritesRows):
     )
 
     def to_job(self) -> Job:
-        return self._job(modes.Upsert, series=_series(self.series))
+        return self._job(
+            modes.Upsert, series=_series(self.series), keep_unchanged=False, skip_unchanged=False
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
