@@ -2,6 +2,7 @@
 
 import random
 from datetime import timedelta
+from unittest.mock import Mock
 
 import lance
 import pytest
@@ -16,6 +17,8 @@ from airflow_lance.cli.commands import main
 from airflow_lance.operators import LanceLateFetchSparkOperator
 from airflow_lance.operators.spark_job import LanceSparkJobOperator
 from airflow_lance.report.table_page import render_table
+from lance_late_fetch.runner import Workspace
+from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.spec.status import State
 from tests.support.days import Days, day
 from tests.support.duck import Sql
@@ -65,6 +68,16 @@ def test_dynamic_run_is_repeated_if_another_has_replaced_one_of_its_partitions(t
     assert [pair.is_skipped(**WAYS["dynamic"]) for _ in range(2)] == [False, True]
     pair.run(f"{ALL} WHERE id = 50", replace_partition={"ds": "b"})
     assert [pair.is_skipped(**WAYS["dynamic"]) for _ in range(2)] == [False, True]
+
+
+def test_each_partition_of_a_single_run_is_checked_once(tmp_path, monkeypatch):
+    pair = Skipping(tmp_path)
+    pair.append(pages([50], "b"))
+    pair.is_skipped(**WAYS["dynamic"])
+    freshness = Workspace(pair.job(**WAYS["dynamic"]), Credentials()).freshness
+    check = Mock(wraps=freshness.check)
+    monkeypatch.setattr(freshness, "check", check)
+    assert len(freshness.result_of_the_job()) == check.call_count == 2
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -67,7 +67,8 @@ class JobFreshness:
         published = None if first is None else self.check(first)
         if published is None:
             return []
-        checked = list(map(self.check, published.publication.partitions))
+        others = [each for each in published.publication.partitions if each != first]
+        checked = [published, *map(self.check, others)]
         if any(each is None or each.name != published.name for each in checked):
             return []
         return list(filter(None, checked))
