@@ -29,7 +29,7 @@ from lance_late_fetch.errors import LateFetchError, NoWordFromDriver, brief
 from lance_late_fetch.quick_import import import_quickly
 from lance_late_fetch.spec.backfilled import Backfilled
 from lance_late_fetch.spec.job import Job, PreparedJob
-from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.receipt import Receipt, left_out_of_date_label
 from lance_late_fetch.verbs import SparkVerb
 
 if TYPE_CHECKING:
@@ -118,10 +118,13 @@ def _stage(
     bundles = Bundles(store_at(uri), uri, job)
     conf = carried_settings(spark.conf)
     bundle = bundles.write(prepared, runner.credentials, conf, spark.py_files, rerun, has_work=has_work)
+    why = job.why_nothing_ran
+    if runner.left_out_of_date:
+        why = left_out_of_date_label(runner.left_out_of_date)
     if not has_work:
-        progress(f"{job.why_nothing_ran} The bundle does nothing, and need not be submitted.")
+        progress(f"{why} The bundle does nothing, and need not be submitted.")
     if as_json:
-        click.echo(json.dumps(asdict(bundle) | ({} if has_work else {"skipped": job.why_nothing_ran})))
+        click.echo(json.dumps(asdict(bundle) | ({} if has_work else {"skipped": why})))
         return
     py_files = ",".join(bundle.py_files)
     click.echo(shlex.join(["spark-submit", "--py-files", py_files, bundle.application, *bundle.arguments]))

@@ -19,12 +19,12 @@ from airflow_lance.report.contents import Outcome, Report, before_a_job, gather
 from airflow_lance.report.link import RunReportLink, TableLink, table_argument
 from airflow_lance.report.summary import Look
 from lance_late_fetch.errors import brief
-from lance_late_fetch.spec.backfilled import Backfilled, Skip
+from lance_late_fetch.spec.backfilled import Backfilled
 from lance_late_fetch.spec.job import Job
 from lance_late_fetch.spec.pin import Pin
-from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.receipt import Receipt, left_out_of_date_label
 from lance_late_fetch.spec.secrets import Credentials
-from lance_late_fetch.spec.values import partitions_label
+from lance_late_fetch.spec.values import PartitionText
 
 if TYPE_CHECKING:
     from lance_late_fetch.runner import Runner
@@ -46,6 +46,10 @@ class Try:
     notes: list[str] = field(default_factory=list)
     #: The name of each source that is a pin → the tasks whose clear takes a new one.
     pinned_by: dict[str, pinning.Tasks] = field(default_factory=dict)
+
+    def about_old_pins(self, left_out_of_date: list[PartitionText]) -> str:
+        remedy = pinning.how_to_pin_anew(self.pinned_by.values())
+        return f"{left_out_of_date_label(left_out_of_date)} To compute that, {remedy}"
 
 
 class LancePublishingOperator(LanceRecordingOperator):
@@ -88,8 +92,10 @@ class LancePublishingOperator(LanceRecordingOperator):
         job = this.runner.job
         store = Store(job.target.table, this.runner.credentials.target)
         outcome = with_command(outcome, job, this.rerun, self.log.warning)
-        if isinstance(outcome, Backfilled):
-            self._warn_of_old_pins(this, outcome)
+        if outcome.left_out_of_date:
+            note = this.about_old_pins(outcome.left_out_of_date)
+            self.log.warning("%s", note)
+            this.notes.insert(0, note)
         receipts = _unannounced(this.context, job, outcome)
         assets.announce(this.context, self.outlets, job, receipts)
         last = sorted(receipts, key=lambda receipt: receipt.target_version or 0)[-1:]
@@ -103,16 +109,6 @@ class LancePublishingOperator(LanceRecordingOperator):
             pin = pinning.handed_on(outcome.pin, this.context, this.pinned_by.values())
             outcome = replace(outcome, pin=pin)
         return outcome.to_json()
-
-    def _warn_of_old_pins(self, this: Try, outcome: Backfilled) -> None:
-        stale = outcome.skipped_as(Skip.OUT_OF_DATE)
-        if stale:
-            note = (
-                f"Left out of date: {partitions_label(stale)}. The input has changed only after this run's pin. "
-                f"To compute that, {pinning.how_to_pin_anew(this.pinned_by.values())}"
-            )
-            self.log.warning("%s", note)
-            this.notes.insert(0, note)
 
     def _keep_pages(self, this: Try, outcome: Outcome) -> None:
         """Nothing about a page may change how the run ends."""

@@ -116,8 +116,11 @@ class LanceSparkJobOperator(LanceVerbOperator, LancePublishingOperator, SparkSub
         prepared = runner.before_submitting()
         if prepared is None:
             bundles.delete_earlier()
-            instance.xcom_push("return_value", {"skipped": job.why_nothing_ran})
-            raise AirflowSkipException(job.why_nothing_ran)
+            why = job.why_nothing_ran
+            if runner.left_out_of_date:
+                why = this.about_old_pins(runner.left_out_of_date)
+            instance.xcom_push("return_value", {"skipped": why})
+            raise AirflowSkipException(why)
         bundle = asdict(bundles.write(prepared, runner.credentials, conf, [self.py_files or ""], this.rerun))
         self.log.info("Staged the job at %s.", bundle["uri"])
         for key in ("application", "py_files", "arguments"):

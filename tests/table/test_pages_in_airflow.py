@@ -8,7 +8,7 @@ import lance
 import pytest
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 from click.testing import CliRunner
 from sqlalchemy import event, text
 
@@ -70,7 +70,7 @@ def test_late_rows_show_in_the_list_and_the_pages_advice_fixes_them(site, days, 
         "/dags/watch/runs/r/tasks/status",
     )
 
-    assert numbers(site.backfill(pin, days.target, range(3), skip_unchanged=True)["out_of_date"]) == [1]
+    assert numbers(site.backfill(pin, days.target, range(3), skip_unchanged=True)["left_out_of_date"]) == [1]
     for told in (caplog.text, site.report().text):
         assert f"Left out of date: ds={day(1)}. The input has changed only after this run's pin" in told
         assert "To compute that, clear the task pin, with its downstream." in told
@@ -102,6 +102,30 @@ def test_table_that_is_written_as_a_whole_has_a_state_and_a_remedy(site, days):
         site.status(days.target, fail_on="out of date")
     assert f"{days.target} 2 ↻ out of date just now" in site.open("/tables").text
     assert site.table(days.target).links["d.pin (r)"] == PIN
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_single_run_with_an_old_pin_stays_out_of_date_and_names_the_task(site, days, caplog, is_recorded):
+    def run(pin, **options):
+        return overwrite(site, pin, days.target, skip_unchanged=True, **options)
+
+    pin = site.pin(days.source)
+    run(pin)
+    days.append(0)
+    if is_recorded:
+        site.backfill(site.pin(days.source, "other"), days.target, [], "other")
+    result = run(pin)
+    assert (result["left_out_of_date"], lance.dataset(days.target).version) == ([{}], 1)
+    for told in (caplog.text, site.report().text):
+        assert "Left out of date: all rows. The input has changed only after this run's pin" in told
+        assert "To compute that, clear the task pin, with its downstream." in told
+        assert "up to date" not in told.lower()
+    with pytest.raises(AirflowSkipException, match="Left out of date.*clear the task pin"):
+        run(pin, staging_uri=f"{days.target}-staging")
+
+    assert run(site.pin(days.source))["rows"] == 4
+    result = run(pin)  # the old pin does not undo that
+    assert (result["left_out_of_date"], result["was_up_to_date"], len(days.rows())) == ([], True, 4)
 
 
 def test_failed_task_shows_if_no_partition_does(site, days):

@@ -129,7 +129,7 @@ def with_pin(days, pin):
     """Runs a backfill as a task does that is cleared without its snapshot task."""
     job = days.job(ALL)
     result = days.run(replace(job, query=replace(job.query, sources={"t": pin}))).to_json()
-    return numbers(result["published"]), numbers(result["out_of_date"])
+    return numbers(result["published"]), numbers(result["left_out_of_date"])
 
 
 @pytest.mark.parametrize("is_recorded", [False, True])

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -73,13 +73,8 @@ class JobFreshness:
             return []
         return list(filter(None, checked))
 
-    def reason_to_run(self, published: Sequence[Published], files_hash: FilesHash) -> str | None:
-        reasons = (reason_to_run(self._job, each, files_hash) for each in published)
-        return next(filter(None, reasons), None)
-
-    def judge(self, run: Job, partition: PartitionText, files_hash: FilesHash) -> Verdict:
+    def judge(self, run: Job, published: Published | None, files_hash: FilesHash) -> Verdict:
         """A change after the job's pin is no reason to run, because the job would publish the old rows again."""
-        published = self.check(partition)
         if published is None:
             return Verdict()
         with self._target.access("check the partitions of"):

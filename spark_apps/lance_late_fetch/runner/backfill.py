@@ -89,7 +89,8 @@ class BackfillRun:
         for at in unpublished:
             if at not in skips:
                 raise NoWordFromDriver(f"Spark's driver has ended, but {self._label(at)} is not published.")
-        forget_failures(target, (self._text(at) for at in unpublished if skips[at] is not Skip.SUPERSEDED))
+        current = [at for at in unpublished if skips[at] in (Skip.UNCHANGED, Skip.EDITED)]
+        forget_failures(target, map(self._text, current))
         return Backfilled(
             target.uri,
             receipts=list(filter(None, receipts)),
@@ -163,7 +164,8 @@ class BackfillRun:
                 continue
             verdict = Verdict()
             if self._mode.skip_unchanged:
-                verdict = self._workspace.freshness.judge(self._runs[at], self._text(at), files_hash)
+                freshness = self._workspace.freshness
+                verdict = freshness.judge(self._runs[at], freshness.check(self._text(at)), files_hash)
             if verdict.skip:
                 skips[at] = verdict.skip
             else:

@@ -17,6 +17,7 @@ from lance_late_fetch.runner.size import size_of
 from lance_late_fetch.spec.job import Job, PreparedJob
 from lance_late_fetch.spec.secrets import Credentials
 from lance_late_fetch.spec.status import TableStatus
+from lance_late_fetch.spec.values import PartitionText
 from lance_late_fetch.table import layout
 from lance_late_fetch.table.pins import pin_of
 
@@ -38,6 +39,8 @@ class Runner:
         self.credentials = credentials
         self._workspace = Workspace(job, credentials)
         self._procedure = procedure_for(job, self._workspace)
+        #: Set if `before_submitting` finds nothing to submit. See `Receipt`.
+        self.left_out_of_date: list[PartitionText] = []
 
     def run(self, launcher: Launcher) -> Outcome | None:
         """Returns what has been published, or None if the job had nothing to do."""
@@ -62,6 +65,7 @@ class Runner:
             outcome = self._procedure.outcome(prepared)
             if outcome.receipts or outcome.before_a_clear:
                 return prepared
+            self.left_out_of_date = outcome.left_out_of_date
             return None
 
     def after_submitting(self, prepared: PreparedJob) -> Outcome:

@@ -7,6 +7,7 @@ from lance_late_fetch.freshness.failed_tries import forget_failures
 from lance_late_fetch.reading.listings import FilesHash, hasher_without_spark
 from lance_late_fetch.runner.procedure import OpenStaging, Workspace
 from lance_late_fetch.runner.single import SingleRun
+from lance_late_fetch.spec.backfilled import Skip
 from lance_late_fetch.spec.job import Job, PreparedJob
 from lance_late_fetch.spec.receipt import Receipt
 
@@ -42,7 +43,8 @@ class UnlessUpToDate:
         if _STANDING not in prepared.plan:
             return self._run.outcome(prepared)
         standing = Receipt.from_json(prepared.plan[_STANDING])
-        forget_failures(self._workspace.target, [standing.partition])
+        if not standing.left_out_of_date:
+            forget_failures(self._workspace.target, [standing.partition])
         return replace(standing, was_up_to_date=True)
 
     def _standing_receipt(self) -> Receipt | None:
@@ -50,11 +52,20 @@ class UnlessUpToDate:
         published = freshness.result_of_the_job()
         if not published:
             return None
-        reason = freshness.reason_to_run(published, hasher_without_spark(self._workspace.credentials))
+        files_hash = hasher_without_spark(self._workspace.credentials)
+        reason = None
+        out_of_date = []
+        for each in published:
+            skip, reason = freshness.judge(self._job, each, files_hash)
+            if reason:
+                break
+            if skip is Skip.OUT_OF_DATE:
+                out_of_date.append(each.partition)
         freshness.checks.save()
         if reason:
             log.info("Running, because %s.", reason)
             return None
         if any(each.is_edited for each in published):
             log.warning("Someone has edited the rows since. They stay so, because the input is unchanged.")
-        return self._workspace.log.receipt_of(published[0].name.run_key or "")
+        standing = self._workspace.log.receipt_of(published[0].name.run_key or "")
+        return standing and replace(standing, left_out_of_date=out_of_date)

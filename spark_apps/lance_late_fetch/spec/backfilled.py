@@ -64,6 +64,10 @@ class Backfilled:
         return [receipt.partition for receipt in self.receipts]
 
     @property
+    def left_out_of_date(self) -> list[PartitionText]:
+        return self.skipped_as(Skip.OUT_OF_DATE)
+
+    @property
     def rows(self) -> int:
         return sum(receipt.rows for receipt in self.receipts)
 
@@ -111,7 +115,7 @@ class Backfilled:
             "published": self.published,
             "skipped": [partition for partition, _ in self.skipped],
             "edited": self.skipped_as(Skip.EDITED),
-            "out_of_date": self.skipped_as(Skip.OUT_OF_DATE),
+            "left_out_of_date": self.left_out_of_date,
             "superseded": self.skipped_as(Skip.SUPERSEDED),
             "empty": [receipt.partition for receipt in self.receipts if not receipt.rows],
             "bad_lines": bad_lines_label(

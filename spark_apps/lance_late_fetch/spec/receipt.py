@@ -77,6 +77,8 @@ class Receipt:
     pin: dict[str, Any] | None = field(default=None, compare=False)
     #: Whether `skip_unchanged` has found nothing to do. The receipt is then that of the run whose rows stand.
     was_up_to_date: bool = False
+    #: The partitions that it has then left alone though their input has changed, because that came after its pin.
+    left_out_of_date: list[dict[str, str | None]] = field(default_factory=list)
     package_version: str = __version__
 
     def to_json(self) -> dict[str, Any]:
@@ -131,6 +133,10 @@ class Receipt:
         return sources_label(self.sources)
 
     def summary(self) -> str:
+        if self.left_out_of_date:
+            return (
+                f"Nothing was committed to {self.target_uri}. {left_out_of_date_label(self.left_out_of_date)}"
+            )
         if self.was_up_to_date:
             return (
                 f"{self.target_uri} ({self.subject}) is up to date, as {self.author} has published it in version "
@@ -177,6 +183,11 @@ def row_counts_label(counts: Mapping[str, Any]) -> str:
     if counts.get("rows_kept") is None:
         return f"Added {counted(counts['rows_added'], 'row')} {rest}"
     return f"Kept {counted(counts['rows_kept'], 'row')}, added {counts['rows_added']:,} {rest}"
+
+
+def left_out_of_date_label(partitions: Sequence[Mapping[str, str | None]]) -> str:
+    what = partitions_label(partitions) or "all rows"
+    return f"Left out of date: {what}. The input has changed only after this run's pin."
 
 
 def author_label(run: Mapping[str, str | int], try_number: int) -> str:
