@@ -51,7 +51,7 @@ def test_each_day_is_deduplicated_against_those_before(engine, caplog):
 
 
 def test_check_fails_one_day_and_those_before_it_stay(engine):
-    with pytest.raises(JobError, match="stopped at ds=z.*min_rows"):
+    with pytest.raises(JobError, match="^ds=z: min_rows.*stopped there"):
         backfill(engine, DAY, "azb", Checks(min_rows=1), t=crawl(engine.folder / "t"))
     assert set(read(engine.target)["ds"].to_pylist()) == {"a"}
 

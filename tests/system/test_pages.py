@@ -61,7 +61,7 @@ def test_an_empty_a_failed_and_a_late_day_and_a_clear(airflow, s3_endpoint, tmp_
     for line in (
         f"No rows: ds={day(29)}",
         "crawl has moved on",
-        f"Failed: The backfill stopped at ds={day(32)}",
+        f"Failed: ds={day(32)}: max_rows",
     ):
         assert line in log
 

@@ -54,7 +54,7 @@ def test_each_partition_is_one_commit_in_the_order_given(days):
 @pytest.mark.parametrize("error", [JobError("Bad row."), TransientError("Bad luck.")])
 def test_failure_names_its_partition_and_a_retry_goes_on_there(days, error):
     job = days.job(range(5), skip=False, attempt=Attempt(run={"user": "u", "run_key": "k"}))
-    with pytest.raises(type(error), match=f"stopped at ds={day(2)}.*{error}"):
+    with pytest.raises(type(error), match=f"^ds={day(2)}: {error}.*stopped there"):
         days.run(job, query=failing_on(2, error))
     assert days.rows() == days.rows(days.source)[:4]
     outcome = days.run(replace(job, attempt=replace(job.attempt.restarted(), try_number=2)))

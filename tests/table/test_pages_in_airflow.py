@@ -233,6 +233,7 @@ def test_backfill_that_fails_shows_what_it_changed_and_did_not_reach(site, days,
     site.query = failing_on(1, JobError("Bad row."))
     with pytest.raises(AirflowFailException):
         site.backfill(pin, days.target, range(5), run="bad")
+    assert f"Failed: ds={day(1)}: Bad row. The backfill stopped there" in caplog.text
     report = site.report(run="bad").text
     for told in (report, caplog.text):
         assert f"has published ds={day(0)} with 2 rows, as version 4. Added 2 rows and removed 2" in told

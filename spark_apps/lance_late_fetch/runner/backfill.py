@@ -153,9 +153,9 @@ class BackfillRun:
             return None
         except LateFetchError as error:
             kind = TransientError if error.retryable else JobError
-            raise kind(
-                f"The backfill stopped at {self._label(at)}, and the partitions before it stay. {error}"
-            ) from error
+            cause, gap, details = str(error).partition("\n")
+            stop = "The backfill stopped there, and the partitions before it stay."
+            raise kind(f"{self._label(at)}: {cause} {stop}{gap}{details}") from error
 
     def _pending(self, start: int, skips: _Skips, files_hash: FilesHash) -> Iterator[tuple[int, str | None]]:
         """Yields the partitions that need to run, with the reason if one has run before. It notes those it skips."""

@@ -61,7 +61,7 @@ def run_checks(
     result = _Result(spark, staged, checks, others)
     failures = [*_bounds(checks, rows, fanout), *result.failures()]
     if failures:
-        raise JobError("A check failed, so nothing was published. " + "\n".join(failures))
+        raise JobError("\n".join([*failures, "A check failed, so this result was not published."]))
     log.info("All checks passed.")
     return result.reads
 
