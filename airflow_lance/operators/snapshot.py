@@ -19,6 +19,8 @@ from lance_late_fetch.spec.pin import Pin, parse_version
 if TYPE_CHECKING:
     from lance_late_fetch.table.store import Store
 
+_LONGEST_HOLD = timedelta(days=1000 * 366)
+
 
 class LanceSnapshotOperator(LanceRecordingOperator):
     """Pins one version of a Lance table, and pushes the pin to XCom.
@@ -56,8 +58,8 @@ class LanceSnapshotOperator(LanceRecordingOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if hold is not None and not (isinstance(hold, timedelta) and hold > timedelta(0)):
-            raise ValueError(f"hold is {hold!r}. Give a positive timedelta.")
+        if hold is not None and not (isinstance(hold, timedelta) and timedelta(0) < hold <= _LONGEST_HOLD):
+            raise ValueError(f"hold is {hold!r}. Give a positive timedelta of up to 1,000 years.")
         self.uri = uri
         self.lance_conn_id = lance_conn_id
         self.version = version

@@ -37,7 +37,7 @@ IN_THE_ENGINE = {
     "takedowns": f"{DATA} table reading changes writing commit",
     "modes": f"{DATA} user_code arrow table reading changes writing commit takedowns keeping calling",
     "maintenance": f"{DATA} arrow table reading changes commit takedowns freshness",
-    "freshness": f"{DATA} table reading changes commit",
+    "freshness": f"{DATA} arrow table reading changes commit",
     "runner": f"{PLAIN} lance driver_protocol table reading commit modes freshness",
     "catalyst": f"{PLAIN} pyarrow pyspark py4j arrow reading",
     "spark": f"{PLAIN} numpy pyarrow pyspark py4j archive user_code supported driver_protocol arrow table reading changes writing loading commit takedowns keeping calling task_place quick_import modes runner catalyst",

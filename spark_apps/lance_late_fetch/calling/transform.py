@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from lance_late_fetch import user_code
 from lance_late_fetch.arrow.cast import conform, conform_column, copy_of, one_array, same_values
+from lance_late_fetch.arrow.display import python_value
 from lance_late_fetch.arrow.types import fits, is_blob_type, plain_type
 from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.reading.addresses import NO_ROW, OFFSET_MASK, Addresses
@@ -151,7 +152,7 @@ class Transform:
         known = _known_addresses(row)
         if len(known) and self.key:
             keys = [(self.key.column, self.key.table.reader(self.key.column).take(known))]
-        words = [f"{name}={array[0].as_py()!r}" for name, array in keys]
+        words = [f"{name}={python_value(array[0])!r}" for name, array in keys]
         return " ".join([*words, *(f"({_place(address)})" for address in known)]) or "without a light column"
 
     def _result_for(self, batch: pa.RecordBatch, rows: Rows) -> pa.Table:

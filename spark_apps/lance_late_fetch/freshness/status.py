@@ -13,6 +13,7 @@ from typing import TypeVar
 import lance
 import pyarrow as pa
 
+from lance_late_fetch.arrow.display import require_python_dates
 from lance_late_fetch.changes.selected_rows import Answer
 from lance_late_fetch.commit.receipt_log import Outcome, ReceiptLog
 from lance_late_fetch.errors import JobError, TransientError, choices
@@ -213,7 +214,7 @@ def _rows_by_partition(
             counts[_key(partition)] += fragment.count_rows()
     for batch in until(deadline, head.scanner(columns, fragments=mixed).to_batches() if mixed else ()):
         keys, rows = distinct_rows(batch, schema)
-        for partition, count in zip(Partitions(keys).texts, rows, strict=True):
+        for partition, count in zip(_texts(keys), rows, strict=True):
             counts[_key(partition)] += count
         if len(counts) > _MOST_LISTED:
             raise JobError(
@@ -238,9 +239,13 @@ def _only_partitions(
             if low == high and not has_null:
                 values.append(from_comparable(low, kind))
         if len(values) == len(columns):
-            yield Partitions(pa.table(values, schema=columns)).texts[0]
+            yield _texts(pa.table(values, schema=columns))[0]
         else:
             yield None
+
+
+def _texts(keys: pa.Table) -> list[PartitionText]:
+    return Partitions(require_python_dates(keys)).texts
 
 
 def _status(

@@ -182,7 +182,7 @@ def typed_value(value: PartitionValue, field: pa.Field) -> pa.Scalar:
                 raise ValueError("it has a time of day")
             return pa.scalar(moment.date(), kind)
         return pa.scalar(text.strip()).cast(kind)
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise JobError(
             f"{value!r} is no value of partition column {field.name!r} ({kind}): {error}"
         ) from None

@@ -40,7 +40,12 @@ class Exactly:
 def plain(value: object, what: str) -> Value:
     """Converts a value to a standard type. The cluster has neither pendulum nor the user's classes."""
     if isinstance(value, datetime):
-        moment = value.astimezone(UTC) if value.tzinfo else value
+        try:
+            moment = value.astimezone(UTC) if value.tzinfo else value
+        except OverflowError:
+            raise JobError(
+                f"The {what} is outside the years 1 to 9999 in UTC. Give a time within them."
+            ) from None
         return datetime(*moment.timetuple()[:6], moment.microsecond, tzinfo=UTC)
     if isinstance(value, date):
         return date(value.year, value.month, value.day)
