@@ -14,7 +14,7 @@ from lance_late_fetch.errors import NotInCatalog
 from lance_late_fetch.spec.job import Target, credentials_for
 from lance_late_fetch.spec.modes import Overwrite
 from lance_late_fetch.spec.modes.base import require_fixed_since
-from lance_late_fetch.spec.values import size_text
+from lance_late_fetch.spec.values import counted, size_text
 from lance_late_fetch.verbs import DryRun
 
 _MOST_ROWS = 10_000
@@ -50,7 +50,7 @@ def preview(verb: DryRun, limit: int, target: str | None, spark: LocalLauncher, 
     shown = spark.preview(verb.query(), written, credentials_for(verb.query(), written, options_of), limit)
     rows = [dict(zip(shown.columns, row, strict=True)) for row in shown.rows]
     click.echo(json.dumps(asdict(shown) | {"rows": rows}) if as_json else str(shown))
-    progress(f"{len(rows):,} rows, for which {size_text(shown.fetched_bytes)} were fetched.")
+    progress(f"{counted(len(rows), 'row')}, for which {size_text(shown.fetched_bytes)} were fetched.")
 
 
 def _target(verb: DryRun, uri: str | None) -> Target | None:

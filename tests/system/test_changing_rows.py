@@ -44,7 +44,7 @@ def test_the_manuals_examples(tmp_path):
     )
     assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
     for said in (
-        "Deleted 1 rows",
+        "Deleted 1 row ",
         "Deleted 11 rows",
         "a revert of ds=2026-01-01",
         "Took down 1 key",

@@ -36,7 +36,7 @@ def test_run_and_history_on_a_machine_in_another_zone(tmp_path):
     stored = receipt | {"pin": None}
     assert json.loads(airflow_lance("history", tmp_path / "out", "--json").stdout) == {"receipts": [stored]}
     line = airflow_lance("history", tmp_path / "out").stdout
-    assert "ds=a  1 rows  by user" in line
+    assert "ds=a  1 row  by user" in line
     assert f"t={tmp_path}/t@1" in line
 
 

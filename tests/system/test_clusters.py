@@ -200,7 +200,7 @@ def test_command_line_stages_previews_and_pages(tmp_path):
     submit += ["--py-files", ",".join(bundle["py_files"]), bundle["application"], *bundle["arguments"]]
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     done = subprocess.run(submit, capture_output=True, text=True, env=environment, check=True)
-    assert "airflow-lance: Wrote 1 rows" in done.stdout
+    assert "airflow-lance: Wrote 1 row," in done.stdout
     assert "Added 1 row and" in airflow_lance("receipt", bundle["uri"], *catalog, cwd=tmp_path).stdout
     airflow_lance("status", "catalog://web.sites", *catalog, "--page", "page.html", cwd=tmp_path)
-    assert "2026-01-03: 1 rows" in (tmp_path / "page.html").read_text()
+    assert "2026-01-03: 1 row" in (tmp_path / "page.html").read_text()

@@ -92,3 +92,11 @@ def test_failed_rows_stay_text(pair):
     page = render(replace(report_of(pair, pair.job()), measurements=measured(20, failed)))
     assert "&lt;script&gt;alert(1)&lt;/script&gt;&#39;: ValueError: &lt;/pre&gt;" in page
     assert "<script>" not in page
+
+
+def test_delete_shows_the_row_that_it_removed(pair):
+    report = report_of(pair, pair.job())
+    receipt = replace(report.receipt, operation="delete", rows=0, rows_added=0, rows_removed=1)
+    page = render(replace(report, receipt=receipt, measurements=measured(1)))
+    assert re.search(r"<b>Commit</b>.*?(\d+ rows? \w+)", page, re.DOTALL)[1] == "1 row removed"
+    assert "1 rows" not in page + receipt.summary() + replace(report.receipt, rows=1).summary()

@@ -125,7 +125,7 @@ def write_rows(
                 delete_staged(target, [file.path for task in staged for file in task.files])
                 raise
     size = sum(task.written_bytes for task in staged)
-    log.info("Wrote %s rows, %s. Committing.", f"{rows:,}", size_text(size))
+    log.info("Wrote %s, %s. Committing.", counted(rows, "row"), size_text(size))
     staging.cleanup.enter_context(unmarking_on_success(target, destination.additions))
     return staged
 

@@ -13,6 +13,7 @@ from lance_late_fetch.spec.pin import TARGET
 from lance_late_fetch.spec.query import Query
 from lance_late_fetch.spec.values import (
     PartitionValue,
+    counted,
     partition_from_json,
     partition_label,
     partition_to_json,
@@ -172,7 +173,7 @@ class WritesRows(Mode):
 def published(receipt: "Receipt", what: str) -> tuple[str, str]:
     return (
         "Published",
-        f"{receipt.rows:,} rows to {receipt.target_uri} ({what}) as version {receipt.target_version}",
+        f"{counted(receipt.rows, 'row')} to {receipt.target_uri} ({what}) as version {receipt.target_version}",
     )
 
 

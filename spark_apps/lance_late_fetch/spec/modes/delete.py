@@ -10,7 +10,7 @@ from lance_late_fetch.spec.attempt import Attempt
 from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.modes.base import Mode, require_fixed_since
 from lance_late_fetch.spec.query import DELETED_FROM, Input, Query
-from lance_late_fetch.spec.values import Value
+from lance_late_fetch.spec.values import Value, counted
 
 if TYPE_CHECKING:
     from lance_late_fetch.spec.receipt import Receipt
@@ -43,13 +43,13 @@ class Delete(Mode):
 
     @classmethod
     def subject(cls, receipt: "Receipt") -> str:
-        return f"a delete of {receipt.rows_removed:,} rows"
+        return f"a delete of {counted(receipt.rows_removed, 'row')}"
 
     @classmethod
     def effect(cls, receipt: "Receipt") -> tuple[str, str]:
         return (
             "Deleted",
-            f"{receipt.rows_removed:,} rows from {receipt.target_uri} as version {receipt.target_version}",
+            f"{counted(receipt.rows_removed, 'row')} from {receipt.target_uri} as version {receipt.target_version}",
         )
 
     @classmethod
