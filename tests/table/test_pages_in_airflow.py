@@ -1,6 +1,7 @@
 """From the list of tables to the task that fixes one, without a scheduler."""
 
 import json
+import runpy
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from airflow_lance.report.link import TableLink
 from airflow_lance.sensors import LanceRowsSensor
 from lance_late_fetch.errors import JobError, TransientError
 from tests.support.days import COPY, Days, day, numbers
+from tests.support.manual import ROOT
 from tests.support.site import Site
 from tests.table.test_backfill import failing_on
 
@@ -447,3 +449,13 @@ def test_mapped_delete_is_rendered_and_its_failure_has_a_report(site, days):
     with pytest.raises(TransientError, match="The template in where has failed"):
         site.start(mapped, map_index=0)
     assert "ZeroDivisionError" in site.open("/report?dag_id=d&run_id=r&task_id=job&map_index=0").text
+
+
+def test_example_dag_fails_for_the_table_that_has_a_gap(site, days, tmp_path, monkeypatch):
+    monkeypatch.setenv("LANCE_EXAMPLE_ROOT", str(tmp_path))
+    example = runpy.run_path(ROOT / "dags/lance_status.py")["dag"]
+    days.backfill([0, 1], target=str(tmp_path / "best.lance"))
+    days.backfill([0, 2], target=str(tmp_path / "first_seen.lance"))
+    assert numbers(site.run(example.get_task("best"))["up_to_date"]) == [0, 1]
+    with pytest.raises(AirflowFailException, match=f"Missing: ds={day(1)}"):
+        site.run(example.get_task("first_seen"))
