@@ -37,6 +37,7 @@ def test_first_dag_and_the_pages_that_build_on_it(tmp_path):
         "backfills": "first_seen",
         "deployment": "bundled",
         "up-to-date": "in_step",
+        "monitoring": "fill_gaps",
     }
     script = examples("docs/first-dag.md", "sh") + examples("docs/increments.md", "sh") * 2
     for page, dag in later.items():
@@ -65,6 +66,7 @@ def test_first_dag_and_the_pages_that_build_on_it(tmp_path):
         "Published 2 partitions with 500 rows",
         "Published 2 partitions with 200 rows",
         "100 rows  up to date",
+        "it was given no partition",
     ):
         assert said in done.stdout
     rows = {
