@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from lance_late_fetch.arrow.cast import conform, conform_column
+from lance_late_fetch.arrow.display import python_value, require_python_dates
 from lance_late_fetch.arrow.types import is_text, plain_type
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.addresses import ADDRESS, OFFSET_MASK, addresses_of
@@ -61,7 +62,8 @@ class Partitions(RowsByValue):
 
     @property
     def texts(self) -> list[PartitionText]:
-        return [{name: value_text(value) for name, value in row.items()} for row in self.keys.to_pylist()]
+        rows = require_python_dates(self.keys).to_pylist()
+        return [{name: value_text(value) for name, value in row.items()} for row in rows]
 
     def contains(self, batch: pa.RecordBatch) -> pa.Array:
         # Each key and each row gets a number. After each column, equal numbers mean equal values so far.
@@ -107,7 +109,7 @@ class Partition(RowsByValue):
         inside = self.contains(batch)
         if inside.false_count:
             outside = batch.select(self.columns).filter(pc.invert(inside))
-            (row,) = outside[:1].to_pylist()
+            row = {name: python_value(outside[name][0]) for name in self.columns}
             raise JobError(
                 f"The result has a row with {row}, outside the partition {self.text} that this run "
                 "replaces. Filter the query to the partition, or leave its columns out of the result."
@@ -124,7 +126,10 @@ def distinct_rows(batch: pa.RecordBatch, columns: pa.Schema) -> tuple[pa.Table, 
 def rows_by_values(batch: pa.RecordBatch, columns: pa.Schema) -> dict[tuple[object, ...], int]:
     """Returns what `distinct_rows` does, as Python's values."""
     keys, sizes = distinct_rows(batch, columns)
-    return {tuple(key.values()): size for key, size in zip(keys.to_pylist(), sizes, strict=True)}
+    return {
+        tuple(key.values()): size
+        for key, size in zip(require_python_dates(keys).to_pylist(), sizes, strict=True)
+    }
 
 
 def partition_in(schema: pa.Schema, values: Mapping[str, PartitionValue]) -> Partition | None:

@@ -10,6 +10,7 @@ import lance
 import numpy as np
 import pyarrow as pa
 
+from lance_late_fetch.arrow.display import python_value
 from lance_late_fetch.arrow.types import survives_spark
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.addresses import ADDRESS, live_rows
@@ -221,7 +222,7 @@ class Source:
         name = self.key_column
         if name is None:
             return f"{ADDRESS}={address}"
-        return f"{name}={self.table.reader(name).take(np.array([address]))[0].as_py()!r}"
+        return f"{name}={python_value(self.table.reader(name).take(np.array([address]))[0])!r}"
 
 
 def files_of(table: str, fragments: Sequence[lance.LanceFragment]) -> FileCount:
