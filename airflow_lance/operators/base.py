@@ -13,7 +13,7 @@ from jinja2 import Environment
 from airflow_lance.assets import known_assets
 from airflow_lance.lineage import Lineage
 from airflow_lance.templated import failing_at_once
-from lance_late_fetch.errors import brief
+from lance_late_fetch.errors import JobError, brief
 
 
 class LanceOperator(BaseOperator):
@@ -71,6 +71,7 @@ class LanceOperator(BaseOperator):
         with contextlib.ExitStack() as stack:
             if parent is self:
                 stack.enter_context(self.rendering(context))
+                self._require_outputs_upstream()
                 self.try_templates(context, jinja_env)
             super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
 
@@ -90,6 +91,18 @@ class LanceOperator(BaseOperator):
         super()._set_xcomargs_dependencies()
         for name in self.template_fields:
             XComArg.apply_upstream_relationship(self, _nested_templates(getattr(self, name, None)))
+
+    def _require_outputs_upstream(self) -> None:
+        """A mapped task gets no such dependency, and would take an output that is not there yet for None."""
+        nested = [_nested_templates(getattr(self, name, None)) for name in self.template_fields]
+        needed = {task.task_id for task, _ in XComArg.iter_xcom_references(nested)}
+        if not needed:
+            return
+        missing = needed - self.dag.get_task(self.task_id).get_flat_relative_ids(upstream=True)
+        if missing:
+            raise JobError(
+                f"This task uses the output of {min(missing)}, but does not wait for it. Set that dependency with >>."
+            )
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
         return self.lineage.to_openlineage()

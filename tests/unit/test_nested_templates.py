@@ -1,8 +1,11 @@
 """An option's value may be an object that has templates of its own."""
 
+from unittest.mock import Mock
+
 import pytest
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG
+from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_lance import operators
 from airflow_lance.operators import Calls, Checks, Files, LanceBackfillOperator, days
@@ -46,3 +49,21 @@ def test_task_waits_for_an_output_in_it(place):
     with DAG("d"):
         arguments, _ = PLACES[place](EmptyOperator(task_id="choose").output)
         assert backfill(**arguments).upstream_task_ids == {"choose"}
+
+
+def test_mapped_task_refuses_an_output_that_it_does_not_wait_for():
+    with DAG("d"):
+        choose = EmptyOperator(task_id="choose")
+        given = {"sources": {"t": "/a.parquet"}, "partitions": {"ds": ["a"]}, "target_uri": "/t"}
+        partial = LanceBackfillOperator.partial(task_id="job", checks=Checks(min_rows=choose.output), **given)
+        mapped = partial.expand(sql=["q"])
+
+    def rendered():
+        task = mapped.unmap({"sql": "q"})
+        task.render_template_fields({"ti": Mock(**{"xcom_pull.return_value": 5})})
+        return task
+
+    with pytest.raises(AirflowFailException, match="uses the output of choose, but does not wait"):
+        rendered()
+    choose >> mapped
+    assert rendered().checks.min_rows == 5
