@@ -56,7 +56,7 @@ def test_upserts_and_deletes_equal_lances(engine, tmp_path, seed):
 
 
 def test_bad_keys_are_shown_and_checks_run(engine):
-    with pytest.raises(JobError, match=r"(?s)needs a key \(k\).*k is null in 1 rows.*k=5 2 times"):
+    with pytest.raises(JobError, match=r"(?s)needs a key \(k\).*k is null in 1 row;.*k=5 2 times"):
         upsert(engine, changes.values("new", [5, 5, 6, None]))
     with pytest.raises(JobError, match="min_rows"):
         upsert(engine, changes.values("new", [5]), checks=Checks(min_rows=2))
@@ -183,7 +183,7 @@ def test_value_from_a_list_reaches_no_error(engine):
 def test_revert_counts_the_keys_on_spark(engine):
     lance.write_dataset(pa.table({"k": [1, 2, None], "ds": ["a", "b", "a"]}), engine.target)
     upsert(engine, pa.table({"k": [1, 3], "ds": ["b", "c"]}))
-    for ds, error in (("a", "1 keys twice"), ("b", "would lose keys")):
+    for ds, error in (("a", "1 key twice"), ("b", "would lose keys")):
         with pytest.raises(JobError, match=error):
             engine.publish(revert_job(TableRef(engine.target), {"ds": ds}, 1, force=False))
     assert engine.publish(revert_job(TableRef(engine.target), {"ds": "c"}, 1, force=False)).rows_removed == 1

@@ -224,7 +224,7 @@ def test_parquet_files_of_different_widths(engine, tmp_path):
 def test_parquet_folder_of_which_spark_would_drop_files_is_refused(engine, tmp_path, subfolder):
     source = parquet_folder(tmp_path, **{subfolder: {"id": [1]}})
     pq.write_table(pa.table({"id": [2]}), f"{source.uri}/top.parquet")
-    with pytest.raises(JobError, match="would leave out 1 files"):
+    with pytest.raises(JobError, match="would leave out 1 file,"):
         engine.result("SELECT id FROM t", t=source)
 
 

@@ -30,7 +30,7 @@ def table(tmp_path):
 @pytest.mark.parametrize(
     ("where", "checks", "error"),
     [
-        ("true", None, "all 4 rows .* allow_empty"),
+        ("true", None, "every row of .*, 4 in all.* allow_empty"),
         ("k > 0", Checks(max_rows=2), "chooses 3 rows, more than 2"),
         ("k > 9", Checks(min_rows=1), "chooses 0 rows, fewer than 1"),
         ("k = 1", Checks(unique="k"), "only the checks"),
@@ -191,7 +191,7 @@ def by_key(tmp_path):
 @pytest.mark.parametrize(
     ("upserts", "ds", "error"),
     [
-        ([{1: "b"}], "a", "1 keys twice"),
+        ([{1: "b"}], "a", "1 key twice"),
         ([{1: "b"}], "b", "would lose keys"),
         ([{9: "a"}, {9: "b"}], "b", "would lose keys"),
     ],

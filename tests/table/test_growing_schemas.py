@@ -468,7 +468,7 @@ def test_replace_schema_takes_the_columns_of_new_table_and_keeps_the_file_versio
 def test_replace_schema_by_an_empty_result_needs_allow_empty(store):
     day(store, "1", [1])
     empty = pa.schema({"w": pa.string()}).empty_table()
-    with pytest.raises(JobError, match="would remove 1 rows.*allow_empty"):
+    with pytest.raises(JobError, match="would remove 1 row .*allow_empty"):
         write(store, empty, Overwrite(replace_schema=True))
     write(store, empty, Overwrite(replace_schema=True, allow_empty=True))
     assert store.head().to_table().equals(empty)

@@ -17,7 +17,7 @@ from lance_late_fetch.errors import JobError, choices
 from lance_late_fetch.reading.addresses import NO_ROW, OFFSET_MASK, Addresses
 from lance_late_fetch.reading.assemble import Lookup, Rows
 from lance_late_fetch.spec.query import Query
-from lance_late_fetch.spec.values import Value
+from lance_late_fetch.spec.values import Value, counted
 from lance_late_fetch.table.columns import find_name
 from lance_late_fetch.task_place import current
 
@@ -125,8 +125,8 @@ class Transform:
     def require_a_row_for_each(self, count: int, rows: Rows) -> None:
         if count != rows.count:
             raise JobError(
-                f"{self.on(rows)} returned {count} rows for {rows.count}. With read_columns, and to add columns, "
-                "it must return one row for each that it gets, in the same order."
+                f"{self.on(rows)} returned {counted(count, 'row')} for {rows.count}. With read_columns, and to add "
+                "columns, it must return one row for each that it gets, in the same order."
             )
 
     def preview(self, rows: Rows) -> dict[str, pa.Array]:

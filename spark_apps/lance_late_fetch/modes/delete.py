@@ -21,6 +21,7 @@ from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.query import DELETED_FROM
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.scope import RowsScope
+from lance_late_fetch.spec.values import counted
 from lance_late_fetch.table.fragments import ids_by_state
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.removal import Planned, plan_addresses, removal_of
@@ -43,16 +44,16 @@ def stage(mode: Delete, staging: Staging) -> "Deletion":
     checks = staging.job.target.checks or Checks()
     if checks.min_rows is not None and rows < int(checks.min_rows):
         raise JobError(
-            f"min_rows: the condition chooses {rows:,} rows, fewer than {checks.min_rows}. None was deleted."
+            f"min_rows: the condition chooses {counted(rows, 'row')}, fewer than {checks.min_rows}. None was deleted."
         )
     if checks.max_rows is not None and rows > int(checks.max_rows):
         raise JobError(
-            f"max_rows: the condition chooses {rows:,} rows, more than {checks.max_rows}. None was deleted."
+            f"max_rows: the condition chooses {counted(rows, 'row')}, more than {checks.max_rows}. None was deleted."
         )
     with target.access("read"):
         if rows and rows == table.open().count_rows() and not mode.allow_empty:
             raise JobError(
-                f"The condition chooses all {rows:,} rows of {target.uri}. If that is meant, set allow_empty."
+                f"The condition chooses every row of {target.uri}, {rows:,} in all. If that is meant, set allow_empty."
             )
     unchanged = _UnlessOnlyAppended(table.pin, own_reads(staging, None))
     return Deletion(replace(staging.receipt(), rows_removed=rows), planned, [unchanged])
@@ -64,7 +65,7 @@ def confirm(staging: Staging, receipt: Receipt) -> None:
     if rows:
         raise JobError(
             f"This run key has already published {receipt.subject} from {staging.target.uri}, and this condition "
-            f"chooses {rows:,} rows that it left. So this is another delete, and none of them was deleted. "
+            f"chooses {counted(rows, 'row')} that it left. So this is another delete, and none of them was deleted. "
             "Give it a run_key of its own."
         )
 

@@ -17,7 +17,7 @@ from lance_late_fetch.reading.source import Table
 from lance_late_fetch.reading.statistics import Statistics
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.scope import may_be_of_rows
-from lance_late_fetch.spec.values import partition_label
+from lance_late_fetch.spec.values import counted, partition_label
 from lance_late_fetch.table.effects import Effect
 from lance_late_fetch.table.history import History, Step
 from lance_late_fetch.table.pins import pin_of
@@ -106,7 +106,7 @@ class KeysStayWhole:
             return
         doubled = self._staging.count_keys(scans, _DOUBLED)
         if doubled:
-            self._refuse(f"would leave {doubled:,} keys twice", key, "they have rows elsewhere now")
+            self._refuse(f"would leave {counted(doubled, 'key')} twice", key, "they have rows elsewhere now")
         self._refuse("would lose keys", key, "they have moved there from another partition")
 
     def _moved_away(self, stretch: Stretch, key: tuple[str, ...]) -> Rows | None:

@@ -220,8 +220,8 @@ def _paths(layout: Layout) -> set[tuple[int, tuple[str, ...]]]:
 
 def empty_result(removed: int, receipt: Receipt, uri: str) -> JobError:
     return JobError(
-        f"The result is empty, and publishing it would remove {removed:,} rows ({receipt.subject}) from {uri}. "
-        "If that is meant, set allow_empty."
+        f"The result is empty, and publishing it would remove {counted(removed, 'row')} ({receipt.subject}) "
+        f"from {uri}. If that is meant, set allow_empty."
     )
 
 

@@ -33,7 +33,7 @@ from lance_late_fetch.spec.modes import Upsert
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.receipt_formats import Entry
 from lance_late_fetch.spec.scope import RowsScope
-from lance_late_fetch.spec.values import size_text
+from lance_late_fetch.spec.values import counted, size_text
 from lance_late_fetch.table.columns import find_name
 from lance_late_fetch.table.effects import REWRITE_ROWS
 from lance_late_fetch.table.fields import layout_of
@@ -102,7 +102,7 @@ def stage(mode: Upsert, staging: Staging) -> "UpsertChange":
         raise
     rows = sum(task.rows for task in staged)
     size = sum(task.written_bytes for task in staged)
-    logger.info("Wrote %s rows, %s. Finding the rows that they replace.", f"{rows:,}", size_text(size))
+    logger.info("Wrote %s, %s. Finding the rows to replace.", counted(rows, "row"), size_text(size))
     staging.cleanup.enter_context(unmarking_on_success(target, destination.additions))
     matches = KeyMatches(staging, table, key)
     try:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
+from lance_late_fetch.spec.values import counted
+
 WITHOUT_ORDER = (
     "Leave out the last ORDER BY. For a top-k, write `WHERE id IN (SELECT id FROM t ORDER BY score DESC LIMIT 100)`, "
     "or from Spark 4.2 `QUALIFY row_number() OVER (ORDER BY score DESC) <= 100`."
@@ -81,7 +83,7 @@ class Explanation:
                 pushed = f"Lance applies {' AND '.join(scan.filters)}"
             limit = ""
             if scan.limit is not None:
-                limit = f" and stops at {scan.limit} rows"
+                limit = f" and stops at {counted(scan.limit, 'row')}"
             lines.append(
                 f"Scan of {scan.source} reads {', '.join(scan.columns) or 'no column'}. {pushed}{limit}."
             )

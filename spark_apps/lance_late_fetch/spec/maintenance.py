@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any, Self
 
 from lance_late_fetch.errors import JobError, choices
-from lance_late_fetch.spec.values import size_text
+from lance_late_fetch.spec.values import counted, size_text
 
 KEEP_VERSIONS_FOR = timedelta(days=14)
 #: Lance takes a file that no version refers to for abandoned at this age, and so do we.
@@ -71,9 +71,11 @@ class Maintained:
     purged: bool
 
     def summary(self) -> str:
+        indexes = "1 index" if len(self.indexes) == 1 else f"{len(self.indexes)} indexes"
+        erased = ", and its deleted rows are erased" if self.purged else ""
         return (
-            f"Compacted {self.fragments_removed} fragments into {self.fragments_added}, updated {len(self.indexes)} "
-            f"indexes, created {len(self.indexes_created)}, dropped {self.holds_dropped} expired holds, and removed "
-            f"{self.versions_removed} versions, {size_text(self.bytes_removed)} and {self.leftovers_removed} "
-            f"leftovers. {self.uri} is at version {self.version}{', and its deleted rows are erased' * self.purged}."
+            f"Compacted {counted(self.fragments_removed, 'fragment')} into {self.fragments_added}, updated {indexes}, "
+            f"created {len(self.indexes_created)}, dropped {counted(self.holds_dropped, 'expired hold')}, and removed "
+            f"{counted(self.versions_removed, 'version')}, {size_text(self.bytes_removed)} and "
+            f"{counted(self.leftovers_removed, 'leftover')}. {self.uri} is at version {self.version}{erased}."
         )

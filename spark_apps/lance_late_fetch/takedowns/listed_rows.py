@@ -18,6 +18,7 @@ from lance_late_fetch.reading.addresses import ADDRESS, OFFSET_MASK, Addresses, 
 from lance_late_fetch.reading.fetch import BATCH_BYTES
 from lance_late_fetch.reading.source import Table
 from lance_late_fetch.reading.takedown_list import SWEPT_UP_TO, Header, ListedKeys, TakedownList, is_swept
+from lance_late_fetch.spec.values import counted
 from lance_late_fetch.table.effects import ATTEMPT_PROPERTY, KEEPS_ROWS_PROPERTY, SWEEP, Effect
 from lance_late_fetch.table.fragments import fragment_at, ids_by_state, state_of
 from lance_late_fetch.table.history import History
@@ -72,7 +73,9 @@ def sweep(store: Store, spread: Spread = in_this_process) -> None:
             return None
         removal = rows.plan(head, takedowns)
         if removal.rows:
-            log.warning("Deleting %s rows of %s whose keys were taken down.", f"{removal.rows:,}", store.uri)
+            log.warning(
+                "Deleting %s of %s whose keys were taken down.", counted(removal.rows, "row"), store.uri
+            )
         return store.commit(_transaction(head, removal)).version
 
     version = despite_conflicts(store, "delete the listed rows of", delete)

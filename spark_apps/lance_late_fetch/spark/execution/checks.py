@@ -16,6 +16,7 @@ from lance_late_fetch.spark.planning.plan import plan_frame
 from lance_late_fetch.spec.checks import Checks
 from lance_late_fetch.spec.query import quoted
 from lance_late_fetch.spec.reads import Selection
+from lance_late_fetch.spec.values import counted
 from lance_late_fetch.table.columns import find_name
 
 log = logging.getLogger(__name__)
@@ -74,9 +75,9 @@ def failures_in(spark: SparkSession, checks: Checks, staged: Table) -> list[str]
 
 def _bounds(checks: Checks, rows: int, fanout: Fanout | None) -> Iterator[str]:
     if checks.min_rows is not None and rows < int(checks.min_rows):
-        yield f"min_rows: the result has {rows:,} rows, fewer than {int(checks.min_rows):,}."
+        yield f"min_rows: the result has {counted(rows, 'row')}, fewer than {int(checks.min_rows):,}."
     if checks.max_rows is not None and rows > int(checks.max_rows):
-        yield f"max_rows: the result has {rows:,} rows, more than {int(checks.max_rows):,}."
+        yield f"max_rows: the result has {counted(rows, 'row')}, more than {int(checks.max_rows):,}."
     if checks.max_fanout is None or fanout is None:
         return
     bound = float(checks.max_fanout)
@@ -86,7 +87,8 @@ def _bounds(checks: Checks, rows: int, fanout: Fanout | None) -> Iterator[str]:
         keys = "; ".join(f"{fanout.source.key_at(address)} gives {count}" for address, count in worst)
         yield f"max_fanout: one row of {name} gives {worst[0][1]} rows, more than {bound:g}: {keys}."
     elif rows > bound * fanout.inputs:
-        yield f"max_fanout: {fanout.inputs:,} rows of {name} give {rows:,} rows, more than {bound:g} each."
+        inputs = counted(fanout.inputs, "row")
+        yield f"max_fanout: {inputs} of {name} give {counted(rows, 'row')}, more than {bound:g} each."
 
 
 class _Result:
@@ -115,7 +117,7 @@ class _Result:
             examples = []
             if self._shown:
                 examples = self._rows(bad.select(*map(self._column, self._shown)).limit(_EXAMPLES))
-            yield f"{what} {count:,} rows{''.join(f'; {self._key(row)}' for row in examples)}."
+            yield f"{what} {counted(count, 'row')}{''.join(f'; {self._key(row)}' for row in examples)}."
 
     def _repeats(self) -> Iterator[str]:
         shown = [functions.first(self._column(name)).alias(f"k{i}") for i, name in enumerate(self._shown)]

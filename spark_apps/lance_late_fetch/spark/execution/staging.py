@@ -52,6 +52,7 @@ from lance_late_fetch.spec.job import PreparedJob
 from lance_late_fetch.spec.measurements import Stage
 from lance_late_fetch.spec.reads import Reads, Selection
 from lance_late_fetch.spec.receipt import Receipt
+from lance_late_fetch.spec.values import counted
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.takedowns.guard import TakedownGuard
 from lance_late_fetch.writing.destination import Destination
@@ -188,11 +189,11 @@ class SparkStaging:
             destination, unfetched = self._with_splices(destination, steps)
         progress = self.progress
         if rows.count is not None:
-            given = "There are" if self._other_rows else "The query gives"
+            given = "That leaves" if self._other_rows else "The query gives"
             log.info(
-                "%s %s rows%s. Fetching and writing them.",
+                "%s %s%s. Fetching and writing them.",
                 given,
-                f"{rows.count:,}",
+                counted(rows.count, "row"),
                 " to write" * bool(self._other_rows),
             )
         self._spark.sparkContext.setJobDescription(FETCH_AND_WRITE)

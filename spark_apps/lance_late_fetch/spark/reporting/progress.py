@@ -12,7 +12,7 @@ from lance_late_fetch.catalyst import metrics
 from lance_late_fetch.catalyst.metrics import RunningStage
 from lance_late_fetch.spark.reporting.measure import BEFORE_THE_WRITE, FETCH_AND_WRITE
 from lance_late_fetch.spark.tasks.task_counters import TaskCounters
-from lance_late_fetch.spec.values import size_text
+from lance_late_fetch.spec.values import counted, size_text
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.writing.task_progress import TaskProgress
 
@@ -89,16 +89,16 @@ class Progress:
     def _write_text(self, rows: int, size: int) -> str:
         total = self._rows_to_write
         if not rows:
-            return f"{total:,} rows to write"
+            return f"{counted(total, 'row')} to write"
         if total:
-            return f"{rows:,} of {total:,} rows, {size_text(size)} fetched"
-        return f"{rows:,} rows, {size_text(size)} fetched"
+            return f"{rows:,} of {counted(total, 'row')}, {size_text(size)} fetched"
+        return f"{counted(rows, 'row')}, {size_text(size)} fetched"
 
     def _scan_text(self) -> str | None:
         rows, size = self._scans.total()
         if not rows:
             return None
-        return f"{rows:,} rows scanned, {size_text(size)}"
+        return f"{counted(rows, 'row')} scanned, {size_text(size)}"
 
     def _outlook(self, seconds: float, share_done: float) -> str | None:
         if not metrics.has_executors(self._spark):

@@ -19,6 +19,7 @@ from lance_late_fetch.reading.listings import Listing, require_same
 from lance_late_fetch.spark.sources.parquet_data import data_among, split_pattern
 from lance_late_fetch.spec.files import Parquet
 from lance_late_fetch.spec.query import quoted
+from lance_late_fetch.spec.values import counted
 
 _BATCH_ROWS = "spark.sql.parquet.columnarReaderBatchSize"
 _SPARKS_BATCH_ROWS = 4096
@@ -53,8 +54,8 @@ def list_parquet(spark: SparkSession, source: Parquet) -> Listing:
     if left_out:
         raise _unreadable(
             source,
-            f"Spark would leave out {len(left_out)} files, such as {min(left_out)}. Put all files in one folder, "
-            "or all in folders such as ds=2026-01-03/.",
+            f"Spark would leave out {counted(len(left_out), 'file')}, such as {min(left_out)}. Put all files in "
+            "one folder, or all in folders such as ds=2026-01-03/.",
         )
     listing = files.describe(spark, sorted(read))
     if not listing:
