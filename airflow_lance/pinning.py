@@ -45,8 +45,12 @@ def how_to_pin_anew(of_sources: Iterable[Tasks]) -> str:
     """Returns the end of a sentence."""
     of_sources = list(of_sources)
     names = dict.fromkeys(task["task_id"] for tasks in of_sources for task in tasks if task["renews"])
+    fixed = dict.fromkeys(task["task_id"] for tasks in of_sources for task in tasks if not task["renews"])
     if names:
-        return f"clear the task {' and '.join(names)}, with its downstream."
+        remedy = f"clear the task {' and '.join(names)}, with its downstream."
+        if fixed:
+            remedy += f" No clear shows a change after the version that {' and '.join(fixed)} is given."
+        return remedy
     if all(of_sources):
         return "start a new run. This one pins a given version, or an event's."
     return "clear the task that pinned it, with its downstream."

@@ -141,6 +141,9 @@ class Remedies:
             sources = list(pinned_by)
         if not all(pinned_by[name] for name in sources):
             return [self._find_the_pin(run)]
+        renewing = {task["task_id"] for task in itertools.chain(*pinned_by.values()) if _renews_in(run, task)}
+        if len(renewing) > 1 and all(_renews_in(run, task) for name in sources for task in pinned_by[name]):
+            return [self._all_new_pins(run)]
         if sources:
             remedies = [self._new_pin(run, task) for name in sources for task in pinned_by[name]]
             return list(dict.fromkeys(remedies))
@@ -156,10 +159,17 @@ class Remedies:
             return _ASK_ITS_OWNER
         if not pinning["renews"]:
             why = f"A clear would read the old rows, because {pinning['task_id']} pins a given version or an event's."
+            why += " It needs a later one."
             return self._new_run(why, run.run)
         if not self._airflow.links.task(pinning):
             return self._new_run("The run that pinned its source has been deleted.", run.run)
         return self._clear(pinning, f"Clearing only {run.run['task_id']} would read the old rows again.")
+
+    def _all_new_pins(self, run: Run) -> Remedy:
+        address = self._links.dag_run(run.run) if self._links else None
+        name = f"{run.run['dag_id']} {run.run['run_id']}"
+        after = ". It has several pins, and one that is not cleared would give its old rows again."
+        return Remedy("Clear the whole run ", name, address, after, is_direct=True)
 
     def _find_the_pin(self, run: Run) -> Remedy:
         address = self._links.dag_run(run.run) if self._links else None
@@ -192,6 +202,11 @@ class Remedies:
             address = self._links.report(run.run, run.try_number)
         after = " has its query and sources. If rows for it arrive there, a refresh shows it as out of date."
         return Remedy("", "The run's report", address, after)
+
+
+def _renews_in(run: Run, pinning: Task) -> bool:
+    """Whether clearing a task's DAG run renews one of its pins."""
+    return bool(pinning["renews"]) and all(pinning[name] == run.run[name] for name in ("dag_id", "run_id"))
 
 
 def task_label(task: Task) -> str:

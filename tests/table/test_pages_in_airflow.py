@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import lance
+import pyarrow as pa
 import pytest
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG
@@ -16,6 +17,7 @@ from sqlalchemy import event, text
 import lance_late_fetch
 from airflow_lance.cli import main
 from airflow_lance.operators import (
+    LanceBackfillOperator,
     LanceDeleteOperator,
     LanceLateFetchSparkOperator,
     LanceMaintenanceOperator,
@@ -29,6 +31,7 @@ from lance_late_fetch.errors import JobError, TransientError
 from tests.support.days import COPY, Days, day, numbers
 from tests.support.manual import ROOT
 from tests.support.site import Site
+from tests.support.without_spark import Filtered
 from tests.table.test_backfill import failing_on
 
 PIN = "/dags/d/runs/r/tasks/pin"
@@ -459,3 +462,46 @@ def test_example_dag_fails_for_the_table_that_has_a_gap(site, days, tmp_path, mo
     assert numbers(site.run(example.get_task("best"))["up_to_date"]) == [0, 1]
     with pytest.raises(AirflowFailException, match=f"Missing: ds={day(1)}"):
         site.run(example.get_task("first_seen"))
+
+
+def test_one_new_pin_of_two_undoes_no_later_run(site, days, tmp_path, caplog):
+    other = Days(tmp_path / "other")
+    other.append(0, 1)
+    site.query = Filtered(lambda t, u: pa.concat_tables([t, u]), t="`ds` = :ds", u="`ds` = :ds")
+
+    def pin_other(run, **options):
+        return site.run(LanceSnapshotOperator(task_id="pin_u", uri=other.source, **options), run=run)
+
+    def job(t, u, run, numbers):
+        partitions = [{"ds": day(number)} for number in numbers]
+        options = {"sql": ":ds", "partitions": partitions, "target_uri": days.target, "skip_unchanged": True}
+        return site.run(LanceBackfillOperator(task_id="job", sources={"t": t, "u": u}, **options), run=run)
+
+    old = site.pin(days.source)
+    job(old, pin_other("r"), "r", [0, 1])
+    days.append(1)
+    job(site.pin(days.source, run="later"), pin_other("later"), "later", [1])
+    other.append(0, 1)
+    site.status(days.target)
+    assert site.table(days.target).links["d r"] == "/dags/d/runs/r"
+    result = job(old, pin_other("r"), "r", [0, 1])
+    assert (numbers(result["published"]), numbers(result["left_out_of_date"])) == ([0], [1])
+    assert numbers(job(site.pin(days.source), pin_other("r"), "r", [0, 1])["published"]) == [1]
+
+    fixed = pin_other("r", version=2)
+    other.append(0)
+    job(site.pin(days.source), fixed, "r", [0])
+    assert "No clear shows a change after the version that pin_u is given" in caplog.text
+
+
+def test_old_pin_undoes_no_later_run_after_a_cleanup(site, days):
+    old = site.pin(days.source, hold=timedelta(days=1))
+    days.append(0)
+    site.backfill(site.pin(days.source, run="later"), days.target, [0], run="later", skip_unchanged=True)
+    lance.dataset(days.source).optimize.compact_files()
+    days.append(3)
+    lance.dataset(days.source).cleanup_old_versions(
+        timedelta(0), retain_versions=1, error_if_tagged_old_versions=False
+    )
+    result = site.backfill(old, days.target, [0], skip_unchanged=True)
+    assert (result["published"], len(days.rows())) == ([], 4)

@@ -81,6 +81,8 @@ class JobFreshness:
             pinned = self._pinned_sources(published)
             rewound = [name for name in pinned if self._goes_back(published, name)]
             changed_later = [name for name in pinned if self._has_changed_after_pin(published, name)]
+        if not rewound and any(self._has_read_a_later_version(published, name) for name in pinned):
+            return _without_going_back(run, published, files_hash)
         up_to_the_pins = replace(
             published,
             inputs=published.inputs | dict.fromkeys(changed_later, Answer.SAME),
@@ -93,9 +95,7 @@ class JobFreshness:
             return Verdict(reason_to_run=f"it was made from another version of {rewound[0]}")
         if changed_later:
             return Verdict(Skip.OUT_OF_DATE)
-        if published.is_edited:
-            return Verdict(Skip.EDITED)
-        return Verdict(Skip.UNCHANGED)
+        return _left_alone(published)
 
     def outdated(self) -> dict[str, Any] | None:
         """Checks all partitions after a run, and returns `Receipt.outdated`. It never raises."""
@@ -169,7 +169,7 @@ class JobFreshness:
             return True
         read = self.checks.pin_that_was_read(published.name, name)
         with head.store.access("read"):
-            return not (head.is_table_of(pin) and head.is_table_of(read))
+            return False in (head.is_table_of(pin), head.is_table_of(read))
 
     def _has_changed_after_pin(self, published: Published, name: str) -> bool:
         """Whether the rows that were read have changed, but not up to the job's pin."""
@@ -252,14 +252,30 @@ class JobFreshness:
         return Store(self._job.query.pins[source].table, self._credentials.sources.get(source, {}))
 
 
+def _without_going_back(job: Job, published: Published, files_hash: FilesHash) -> Verdict:
+    """For a job with an older pin than the partition was made from. Only another job is a reason to run on that."""
+    reason = _other_job(job, published.publication)
+    if reason:
+        return Verdict(reason_to_run=reason)
+    if _other_files(job, published.publication, files_hash) or _other_rows(published):
+        return Verdict(Skip.OUT_OF_DATE)
+    return _left_alone(published)
+
+
+def _left_alone(published: Published) -> Verdict:
+    return Verdict(Skip.EDITED if published.is_edited else Skip.UNCHANGED)
+
+
 def reason_to_run(job: Job, published: Published, files_hash: FilesHash) -> str | None:
     """Says why a job might give other rows than a partition has. None if it is up to date."""
     run = published.publication
+    return _other_job(job, run) or _other_files(job, run, files_hash) or _other_rows(published)
+
+
+def _other_job(job: Job, run: Publication) -> str | None:
     if run.reads is None or run.query_hash != query_hash(job.query, job.target):
         return "another query, or other parameters, checks or write settings, made it"
-    return (
-        _other_computation(job, run.reads) or _other_sources(job, run, files_hash) or _other_rows(published)
-    )
+    return _other_computation(job, run.reads) or _other_sources(job, run)
 
 
 def _other_computation(job: Job, reads: Reads) -> str | None:
@@ -277,17 +293,21 @@ def _other_computation(job: Job, reads: Reads) -> str | None:
     return None
 
 
-def _other_sources(job: Job, run: Publication, files_hash: FilesHash) -> str | None:
+def _other_sources(job: Job, run: Publication) -> str | None:
     if run.sources.keys() - {job.query.target_as} != job.query.sources.keys():
         return "the job has other sources"
     for name, source in job.query.sources.items():
         read = run.sources[name]
         if folder_of(read["uri"]) != folder_of(source.uri):
             return f"{name} is another table"
-        if isinstance(source, Pin):
-            continue
-        if not source.reads_as(read):
+        if not isinstance(source, Pin) and not source.reads_as(read):
             return f"{name} is read in another way"
+    return None
+
+
+def _other_files(job: Job, run: Publication, files_hash: FilesHash) -> str | None:
+    for name in sorted(job.query.sources.keys() - job.query.pins.keys()):
+        read = run.sources[name]
         if files_hash(name, read) != read.get("files_hash", ""):
             return f"the files of {name} may have changed"
     return None
