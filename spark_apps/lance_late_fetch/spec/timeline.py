@@ -4,9 +4,10 @@ import calendar
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from enum import Enum, StrEnum, auto
+from enum import StrEnum
+from typing import Self
 
 from lance_late_fetch.spec.values import PartitionText, partition_label
 
@@ -25,6 +26,7 @@ _HOUR_COLUMNS = ("hour", "hr", "hh", "h")
 #: A number outside these years is no date.
 _YEARS_OF_NUMBERS = range(1900, 2100)
 _SAMPLED = 10
+_LAST_DAY = 31
 
 
 class Grain(StrEnum):
@@ -34,38 +36,50 @@ class Grain(StrEnum):
     MONTH = "month"
 
 
-class _Unit(Enum):
-    """What a timeline counts, from the year 0 on."""
+@dataclass(frozen=True)
+class _Hours:
+    """Counts them from the year 0 on."""
 
-    HOURS = auto()
-    MONTH_STARTS = auto()
-    MONTH_ENDS = auto()
+    def fitted_to(self, moments: Sequence[datetime]) -> Self:
+        return self
 
     def number(self, moment: datetime) -> int | None:
         """Returns None for a moment between two."""
-        if self is _Unit.HOURS:
-            number = moment.toordinal() * 24 + moment.hour
-        else:
-            number = moment.year * 12 + moment.month - 1
-        if self.moment(number) != moment:
-            return None
-        return number
+        number = moment.toordinal() * 24 + moment.hour
+        return number if self.moment(number) == moment else None
 
     def moment(self, number: int) -> datetime:
-        if self is _Unit.HOURS:
-            day, hour = divmod(number, 24)
-            return datetime.fromordinal(day).replace(hour=hour, tzinfo=UTC)
+        day, hour = divmod(number, 24)
+        return datetime.fromordinal(day).replace(hour=hour, tzinfo=UTC)
+
+
+@dataclass(frozen=True)
+class _Months:
+    """Counts one moment of each month. A month that is too short has it on its last day."""
+
+    day: int = 1
+    hour: int = 0
+
+    def fitted_to(self, moments: Sequence[datetime]) -> "_Months":
+        """Returns the one that counts the most of them. Of equals, it is the first or the last day."""
+        counts = Counter(_Months(moment.day, moment.hour) for moment in moments)
+        candidates = [_Months(), _Months(_LAST_DAY), *(each for each, _ in counts.most_common(1))]
+        return max(candidates, key=lambda each: sum(each.number(moment) is not None for moment in moments))
+
+    def number(self, moment: datetime) -> int | None:
+        number = moment.year * 12 + moment.month - 1
+        return number if self.moment(number) == moment else None
+
+    def moment(self, number: int) -> datetime:
         year, month = divmod(number, 12)
-        day = 1
-        if self is _Unit.MONTH_ENDS:
-            _, day = calendar.monthrange(year, month + 1)
-        return datetime(year, month + 1, day, tzinfo=UTC)
+        _, days = calendar.monthrange(year, month + 1)
+        return datetime(year, month + 1, min(self.day, days), self.hour, tzinfo=UTC)
 
 
 @dataclass(frozen=True)
 class _Rhythm:
     grain: Grain
-    unit: _Unit
+    unit: _Hours | _Months
     step: int
     #: It takes this many partitions, and this share of all, to believe in it.
     fewest: int
@@ -73,22 +87,22 @@ class _Rhythm:
 
 
 _QUARTERS = (
-    _Rhythm(Grain.MONTH, _Unit.MONTH_STARTS, 12, fewest=3, share=1),
-    _Rhythm(Grain.MONTH, _Unit.MONTH_STARTS, 3, fewest=3, share=1),
+    _Rhythm(Grain.MONTH, _Months(), 12, fewest=3, share=1),
+    _Rhythm(Grain.MONTH, _Months(), 3, fewest=3, share=1),
 )
 _DAYS_OR_LONGER = (
     *_QUARTERS,
-    _Rhythm(Grain.MONTH, _Unit.MONTH_STARTS, 1, fewest=2, share=0.75),
-    _Rhythm(Grain.MONTH, _Unit.MONTH_ENDS, 1, fewest=2, share=0.75),
-    _Rhythm(Grain.WEEK, _Unit.HOURS, 7 * 24, fewest=2, share=0.75),
-    _Rhythm(Grain.DAY, _Unit.HOURS, 24, fewest=1, share=0.75),
+    _Rhythm(Grain.MONTH, _Months(), 1, fewest=2, share=0.75),
+    _Rhythm(Grain.WEEK, _Hours(), 14 * 24, fewest=4, share=1),
+    _Rhythm(Grain.WEEK, _Hours(), 7 * 24, fewest=2, share=0.75),
+    _Rhythm(Grain.DAY, _Hours(), 24, fewest=1, share=0.75),
 )
 _HOURS = (
-    *(_Rhythm(Grain.HOUR, _Unit.HOURS, step, fewest=4, share=1) for step in (12, 8, 6, 4, 3, 2)),
-    _Rhythm(Grain.HOUR, _Unit.HOURS, 1, fewest=1, share=0.75),
+    *(_Rhythm(Grain.HOUR, _Hours(), step, fewest=4, share=1) for step in (12, 8, 6, 4, 3, 2)),
+    _Rhythm(Grain.HOUR, _Hours(), 1, fewest=1, share=0.75),
 )
-_MONTHS = (*_QUARTERS, _Rhythm(Grain.MONTH, _Unit.MONTH_STARTS, 1, fewest=1, share=1))
-_WEEKS = (_Rhythm(Grain.WEEK, _Unit.HOURS, 7 * 24, fewest=1, share=1),)
+_MONTHS = (*_QUARTERS, _Rhythm(Grain.MONTH, _Months(), 1, fewest=1, share=1))
+_WEEKS = (_Rhythm(Grain.WEEK, _Hours(), 7 * 24, fewest=1, share=1),)
 
 
 @dataclass(frozen=True)
@@ -182,7 +196,9 @@ def timeline_of(partitions: Sequence[PartitionText]) -> Timeline | None:
     if spelling is None:
         return None
     moments = list(filter(None, map(spelling.moment, partitions)))
-    for rhythm in spelling.rhythms:
+    fitted = {unit: unit.fitted_to(moments) for unit in (_Hours(), _Months())}
+    for each in spelling.rhythms:
+        rhythm = replace(each, unit=fitted[each.unit])
         numbers = map(rhythm.unit.number, moments)
         remainders = Counter(number % rhythm.step for number in numbers if number is not None)
         for remainder, count in remainders.most_common(1):
