@@ -45,6 +45,12 @@ def parse_partitions(given: object) -> list[dict[str, PartitionValue]]:
     listed: Sequence[object]
     if isinstance(given, Mapping) and given:
         columns = {column: _values(column, values) for column, values in given.items()}
+        for column, values in columns.items():
+            if any(isinstance(value, Mapping) for value in values):
+                raise JobError(
+                    f"The partitions have lists of partitions under keys such as {column!r}. Give one of those lists, "
+                    f"as in status.output[{column!r}]."
+                )
         _require_few(math.prod(map(len, columns.values())))
         listed = [dict(zip(columns, values, strict=True)) for values in itertools.product(*columns.values())]
     elif isinstance(given, list | tuple):
