@@ -215,7 +215,7 @@ def _after_failure(report: Report, job: Job, credentials: Credentials) -> Report
     report = with_backfill(report, done)
     if done.receipts:
         return replace(report, aftermath=done.aftermath())
-    return replace(report, aftermath=_aftermath(job, workspace.log))
+    return replace(report, aftermath=" ".join([_aftermath(job, workspace.log), *done.about_the_stop()]))
 
 
 def before_a_job(target: str, error: BaseException, *, may_have_launched: bool) -> Report:

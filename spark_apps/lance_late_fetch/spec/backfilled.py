@@ -149,8 +149,12 @@ class Backfilled:
         assert self.totals is not None
         what = f"{partitions_label(self.published)} with {counted(self.rows, 'row')}"
         sentences = [f"The backfill has published {what}, as {self.versions}.", self.totals.figures()]
+        return " ".join([*sentences, *self.about_the_stop(), "The rest of the table is unchanged."])
+
+    def about_the_stop(self) -> list[str]:
+        sentences = []
         if self.failed:
             sentences.append(f"It stopped at {partition_label(self.failed)}.")
         if self.not_reached:
             sentences.append(f"It did not reach {partitions_label(self.not_reached)}.")
-        return " ".join([*sentences, "The rest of the table is unchanged."])
+        return sentences
