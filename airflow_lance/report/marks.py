@@ -21,7 +21,9 @@ class Mark:
 
 FAILED = Mark(status.FAILED, "\N{MULTIPLICATION X}", "Its last try failed. Any rows are from before.")
 OUT_OF_DATE = Mark(State.OUT_OF_DATE, "\N{CLOCKWISE OPEN CIRCLE ARROW}", "What its run read has changed.")
-NOT_REACHED = Mark("not reached", "\N{HORIZONTAL ELLIPSIS}", "A backfill failed before it came this far.")
+NOT_REACHED = Mark(
+    status.NOT_REACHED, "\N{HORIZONTAL ELLIPSIS}", "A backfill failed before it came this far."
+)
 MISSING = Mark(State.MISSING, "?", "It has no rows and no run.")
 EMPTY = Mark(status.EMPTY, "\N{EMPTY SET}", "It has a run, but no rows.")
 EDITED = Mark(State.EDITED, "*", "Its rows have changed since its run.")
@@ -33,8 +35,6 @@ MARKS = (FAILED, OUT_OF_DATE, NOT_REACHED, MISSING, EMPTY, EDITED, UNCHECKED, UN
 
 def marks_of(partition: PartitionStatus) -> list[Mark]:
     names = set(partition.findings)
-    if partition.not_reached_by and not partition.failed:
-        names.add(NOT_REACHED.name)
     if partition.failed or partition.not_reached_by:  # that says why it is missing
         names.discard(MISSING.name)
     return [mark for mark in MARKS if mark.name in names]

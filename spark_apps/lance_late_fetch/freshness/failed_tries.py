@@ -9,6 +9,7 @@ from lance_late_fetch.commit.receipt_log import ReceiptLog
 from lance_late_fetch.errors import LateFetchError, Superseded
 from lance_late_fetch.reading.partition import partition_in
 from lance_late_fetch.spec.job import Job
+from lance_late_fetch.spec.modes import Overwrite
 from lance_late_fetch.spec.scope import PartitionScope
 from lance_late_fetch.spec.status import Run
 from lance_late_fetch.spec.values import PartitionText
@@ -33,7 +34,8 @@ def noting_failure(
     try:
         yield
     except Exception as error:
-        if job.target.mode.named_partition and not isinstance(error, Superseded):
+        mode = job.target.mode
+        if (mode.named_partition or isinstance(mode, Overwrite)) and not isinstance(error, Superseded):
             with contextlib.suppress(LateFetchError):
                 _note(job, log.store, not_reached())
         raise

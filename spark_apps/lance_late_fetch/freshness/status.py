@@ -75,7 +75,11 @@ def table_status(
                 if sorted(failed.partition) == names:
                     _mark(listed, failed)
         elif freshness.named() and (published := freshness.check({}, noting_version)):
-            all_rows = describe({}, history.head.count_rows(), published)
+            whole = {_key({}): describe({}, history.head.count_rows(), published)}
+            for failed in failed_tries(freshness.log):
+                if not failed.partition:
+                    _mark(whole, failed)
+            (all_rows,) = whole.values()
         recent = _recent_runs(freshness.log)
     return TableStatus(
         uri=history.store.uri,

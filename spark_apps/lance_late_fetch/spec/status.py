@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from enum import StrEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
+from lance_late_fetch.spec.table import TableRef
 from lance_late_fetch.spec.timeline import Timeline, timeline_of
 from lance_late_fetch.spec.values import PartitionText, counted, partition_label, size_text
 
@@ -26,11 +28,14 @@ class State(StrEnum):
     MISSING = "missing"
 
 
-#: What a partition can be besides its state: its last try has failed, or it has a run but no rows.
+#: What a partition can be besides its state: its last try has failed, a backfill has failed before it, or it has a
+#: run but no rows.
 FAILED = "failed"
+NOT_REACHED = "not reached"
 EMPTY = "empty"
 #: The names by which users ask for the partitions that may need a look.
-FINDINGS = (FAILED, *(state.value for state in State if state is not State.UP_TO_DATE), EMPTY)
+FINDINGS = (FAILED, NOT_REACHED, *(state.value for state in State if state is not State.UP_TO_DATE), EMPTY)
+_TO_COMPUTE = {FAILED, NOT_REACHED, State.MISSING, State.OUT_OF_DATE}
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,7 @@ class PartitionStatus:
         """Those of FINDINGS that apply to it."""
         applies = {
             FAILED: self.failed is not None,
+            NOT_REACHED: self.not_reached_by is not None and self.failed is None,
             State.EDITED: self.is_edited,
             EMPTY: self.state is not State.MISSING and not self.rows,
         }
@@ -104,6 +110,11 @@ class TableStatus:
     all_rows: PartitionStatus | None = None
     #: The URI of each table that its partitions were compared with → the version that it had.
     compared_with: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def unknown(cls, table: TableRef) -> Self:
+        """Stands for a table that cannot be opened now."""
+        return cls(table.uri, 0, 0, 0, datetime.now(UTC).isoformat(), [], [], table.name, [])
 
     @property
     def parts(self) -> list[PartitionStatus]:
@@ -131,7 +142,7 @@ class TableStatus:
 
     @property
     def failed(self) -> list[PartitionText]:
-        return [each.partition for each in self.partitions if each.failed]
+        return [each.partition for each in self.parts if each.failed]
 
     def found(self, finding: str) -> list[PartitionText]:
         return [each.partition for each in self.parts if finding in each.findings]
@@ -140,6 +151,9 @@ class TableStatus:
         """Returns the partitions under keys such as `out_of_date`, and `stale_from`. One may be under several."""
         lists: dict[str, list[Any]] = {State.UP_TO_DATE.value: self.having(State.UP_TO_DATE)}
         lists |= {finding: self.found(finding) for finding in FINDINGS}
+        lists["to_compute"] = [
+            each.partition for each in self.partitions if _TO_COMPUTE.intersection(each.findings)
+        ]
         lists["stale_from"] = self.stale_from
         return {name.replace(" ", "_"): partitions for name, partitions in lists.items()}
 

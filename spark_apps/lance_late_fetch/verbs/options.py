@@ -151,7 +151,7 @@ def _choice(option: Option, value: Any) -> str:
 
 
 def _names(option: Option, value: Any) -> tuple[str, ...]:
-    given = names(value or ())
+    given = names(str(value) if value is True and option.choices else value or ())
     if option.is_required and not given:
         raise JobError(f"{option.name} is empty. Name at least one column.")
     if option.choices:
