@@ -34,6 +34,8 @@ class LanceMaintenanceOperator(LanceVerbOperator, LanceRecordingOperator):
             done = verb.run(options_of)
         with self.recording():
             store = Store(verb.uri, options_of(verb.uri))
-            kept.keep_table(status_now(store, (), options_of_any, SECONDS_AFTER_A_RUN), Look.RUN, context)
+            kept.keep_table(
+                status_now(store, (), options_of_any, SECONDS_AFTER_A_RUN), Look.MAINTENANCE, context
+            )
         self.log.info("%s", done.summary())
         return asdict(done)

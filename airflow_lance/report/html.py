@@ -64,8 +64,6 @@ def _ago(moment: str) -> str:
 
 
 def _author(run: Run) -> str:
-    if not run.run:
-        return "a DAG that you may not see"
     return author_label(run.run, run.try_number)
 
 

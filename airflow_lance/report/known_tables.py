@@ -1,14 +1,18 @@
 """The tables that one viewer may see, each by the newest that tasks have recorded of it."""
 
+import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from airflow_lance.report.contents import Report
 from airflow_lance.report.html import age_of
 from airflow_lance.report.marks import FAILED, MARKS, OUT_OF_DATE, Mark
 from airflow_lance.report.summary import Look, Summary, Upstream, key_of
+from lance_late_fetch.spec.receipt import HIDDEN_AUTHOR
 from lance_late_fetch.spec.status import PartitionStatus, Run, TableStatus
 
 R = TypeVar("R", bound=Run)
@@ -16,6 +20,8 @@ R = TypeVar("R", bound=Run)
 MaySee = Callable[[str], bool]
 #: So that a table which is written daily counts as fresh.
 _FRESH_FOR = timedelta(hours=26)
+#: As `author_label` writes a task's try.
+_AUTHOR = re.compile(r"([\w-]+(?:\.[\w-]+)+) \S+ try \d+")
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class KnownTable:
     version: int
     #: The status task that has looked last.
     status_task: dict[str, Any] | None
-    #: The task that has written it last, if that has failed and no partition shows it.
+    #: The task that has written it last, if that has failed and no partition shows it. Or one that could not look.
     failed_task: dict[str, Any] | None
 
     @property
@@ -151,7 +157,7 @@ class KnownTables:
     def _known(self, looks: list[Seen]) -> KnownTable:
         newest_first = sorted(looks, key=lambda seen: seen.summary.as_of, reverse=True)
         newest = newest_first[0]
-        shown = next((seen for seen in newest_first if seen.look is not Look.PIN), newest)
+        shown = next((seen for seen in newest_first if seen.look not in (Look.PIN, Look.NO_STATUS)), newest)
         last_run = _hidden(shown.summary.last_run, self._may_see)
         shown = replace(shown, summary=replace(shown.summary, last_run=last_run))
         status_task = next((seen.task for seen in newest_first if seen.look is Look.STATUS), None)
@@ -159,6 +165,8 @@ class KnownTables:
         failed_task = None
         if writer and writer.has_failed and FAILED.name not in shown.summary.marked:
             failed_task = writer.task
+        if newest.look is Look.NO_STATUS:
+            failed_task = newest.task
         return KnownTable(shown, newest.summary.version, status_task, failed_task)
 
 
@@ -182,6 +190,20 @@ def with_runs_hidden(status: TableStatus, may_see: MaySee) -> TableStatus:
         all_rows=status.all_rows and shown(status.all_rows),
         recent_runs=[_hidden(run, may_see) or run for run in status.recent_runs],
     )
+
+
+def with_authors_hidden(report: Report, may_see: MaySee) -> Report:
+    """A report names the run whose rows stand, or which has superseded its own."""
+
+    def shown(author: re.Match[str]) -> str:
+        # The ids of both the DAG and the task may have dots.
+        dag_ids = itertools.accumulate(author[1].split(".")[:-1], lambda left, right: f"{left}.{right}")
+        return author[0] if any(map(may_see, dag_ids)) else HIDDEN_AUTHOR
+
+    receipt = report.receipt
+    if receipt and "dag_id" in receipt.run and not may_see(str(receipt.run["dag_id"])):
+        receipt = replace(receipt, run={})
+    return replace(report, receipt=receipt, error=report.error and _AUTHOR.sub(shown, report.error))
 
 
 def _hidden(run: R | None, may_see: MaySee) -> R | None:

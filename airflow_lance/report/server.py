@@ -20,7 +20,7 @@ from starlette.exceptions import HTTPException as AnyHTTPException
 
 from airflow_lance.report import URL_PREFIX
 from airflow_lance.report.html import content_policy, fill
-from airflow_lance.report.known_tables import KnownTables, MaySee, with_runs_hidden
+from airflow_lance.report.known_tables import KnownTables, MaySee, with_authors_hidden, with_runs_hidden
 from airflow_lance.report.link import AirflowLinks
 from airflow_lance.report.page import render
 from airflow_lance.report.records import Records
@@ -132,7 +132,7 @@ def report(
             {"Open the task": links.task(task, try_number)}
             | {f"Report of try {number}": links.report(task, number) for number in sorted(reports)},
         )
-    return _page(render(found, links, sorted(reports)))
+    return _page(render(with_authors_hidden(found, visit.may_see), links, sorted(reports)))
 
 
 @app.exception_handler(AnyHTTPException)

@@ -21,7 +21,10 @@ class Look(StrEnum):
     #: A snapshot task sees only the table's size and version.
     PIN = "p"
     RUN = "r"
+    MAINTENANCE = "m"
     STATUS = "s"
+    #: A status task that could not look. Its summary has only the table's name.
+    NO_STATUS = "n"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -25,9 +26,12 @@ from airflow_lance.operators import (
     LanceStatusOperator,
 )
 from airflow_lance.report import html
+from airflow_lance.report.contents import before_a_job
+from airflow_lance.report.known_tables import with_authors_hidden
 from airflow_lance.report.link import TableLink
 from airflow_lance.sensors import LanceRowsSensor
 from lance_late_fetch.errors import JobError, TransientError
+from lance_late_fetch.spec.receipt import author_label
 from tests.support.days import COPY, Days, day, numbers
 from tests.support.manual import ROOT
 from tests.support.site import Site
@@ -133,15 +137,16 @@ def test_single_run_with_an_old_pin_stays_out_of_date_and_names_the_task(site, d
     assert (result["left_out_of_date"], result["was_up_to_date"], len(days.rows())) == ([], True, 4)
 
 
-def test_failed_task_shows_if_no_partition_does(site, days):
+def test_failed_overwrite_shows(site, days):
     pin = site.pin(days.source)
     overwrite(site, pin, days.target)
     site.query = failing_on(0, JobError("Bad row."))
     with pytest.raises(AirflowFailException):
         overwrite(site, pin, days.target, "bad")
-    site.status(days.target)
-    assert "last task failed" in site.open("/tables").text
-    assert site.table(days.target).links["d.bad (r)"] == "/dags/d/runs/r/tasks/bad"
+    with pytest.raises(AirflowFailException, match="Failed: all rows"):
+        site.status(days.target, fail_on="failed")
+    assert "failed" in site.open("/tables").text
+    assert site.table(days.target).links["d.bad (r)"] == "/dags/d/runs/r/tasks/bad?try_number=1"
     site.query = COPY
     overwrite(site, pin, days.target, "bad")
     assert "None of 2 tables needs a look" in site.open("/tables").text
@@ -308,7 +313,7 @@ def test_fail_on_in_the_command_and_the_library(days):
     assert CliRunner().invoke(main, ["status", days.target, "--fail-on", "edited"]).exit_code == 0
     with pytest.raises(JobError, match="Missing"):
         lance_late_fetch.status(days.target, fail_on="missing")
-    with pytest.raises(ValueError, match="fail_on is 'stale'. Give one of failed, out of date,"):
+    with pytest.raises(ValueError, match="fail_on is 'stale'. Give one of failed, not reached, out of date,"):
         LanceStatusOperator(task_id="status", uri="t", fail_on=["stale"])
 
 
@@ -505,3 +510,50 @@ def test_old_pin_undoes_no_later_run_after_a_cleanup(site, days):
     )
     result = site.backfill(old, days.target, [0], skip_unchanged=True)
     assert (result["published"], len(days.rows())) == ([], 4)
+
+
+def test_failed_task_shows_if_no_partition_does_also_after_maintenance(site, days, pin):
+    with pytest.raises(AirflowFailException):
+        site.run(LanceDeleteOperator(task_id="bad", uri=days.target, where="true"))
+    site.run(LanceMaintenanceOperator(task_id="tidy", uri=days.target))
+    assert "last task failed" in site.open("/tables").text
+    assert site.table(days.target).links["d.bad (r)"] == "/dags/d/runs/r/tasks/bad"
+
+
+def test_table_that_a_status_task_cannot_open_needs_a_look(site, days, pin):
+    shutil.rmtree(days.target)
+    for uri in (days.target, f"{days.target}-misspelt"):
+        with pytest.raises((AirflowFailException, TransientError)):
+            site.status(uri)
+        assert "last task failed" in site.table(uri).text
+
+
+def test_status_by_other_columns_leaves_the_page_its_partitions(site, days, pin):
+    days.append(1)
+    assert site.status(days.target, by=["v"])["out_of_date"] == []
+    assert "1 out of date" in site.open("/tables").text
+
+
+def test_backfill_takes_what_there_is_to_compute(site, days, pin, caplog):
+    site.backfill(pin, days.target, [4], run="last")
+    days.append(1)
+    status = site.status(days.target)
+    assert numbers(status["to_compute"]) == [1, 3]
+    with pytest.raises(AirflowFailException, match="Give one of those lists"):
+        site.backfill(pin, days.target, [], run="whole", partitions=status)
+    site.query = failing_on(1, JobError("Bad row."))
+    with pytest.raises(AirflowFailException):
+        site.backfill(site.pin(days.source), days.target, [], partitions=status["to_compute"])
+    assert f"It did not reach ds={day(3)}" in caplog.text
+    with pytest.raises(AirflowFailException, match=f"Not reached: ds={day(3)}"):
+        site.status(days.target, fail_on="not reached")
+
+
+def test_report_names_no_hidden_dag(site, days):
+    overwrite(site, site.pin(days.source, "secret.one"), days.target, dag="secret.one", skip_unchanged=True)
+    overwrite(site, site.pin(days.source), days.target, skip_unchanged=True)
+    address = "/report?dag_id=d&run_id=r&task_id=job"
+    assert ("secret" in site.open(address).html, "secret" in site.open(address, "d").html) == (True, False)
+    error = f"Superseded: {author_label({'dag_id': 'secret.one', 'task_id': 'job', 'run_id': 'r'}, 1)}, and d.job r try 2."
+    report = with_authors_hidden(before_a_job("t", JobError(error), may_have_launched=False), "d".__eq__)
+    assert report.error == "Superseded: a DAG that you may not see, and d.job r try 2."

@@ -9,6 +9,8 @@ from lance_late_fetch.spec.modes import MODES, Mode
 from lance_late_fetch.spec.pin import Pin
 from lance_late_fetch.spec.values import counted, partitions_label, size_text
 
+HIDDEN_AUTHOR = "a DAG that you may not see"
+
 
 @dataclass(frozen=True)
 class Receipt:
@@ -191,6 +193,8 @@ def left_out_of_date_label(partitions: Sequence[Mapping[str, str | None]]) -> st
 
 
 def author_label(run: Mapping[str, str | int], try_number: int) -> str:
+    if not run:  # a page has taken its name out
+        return HIDDEN_AUTHOR
     if "dag_id" in run:
         return f"{run['dag_id']}.{run['task_id']} {run['run_id']} try {try_number}"
     return f"user {run.get('user', 'unknown')}"
