@@ -64,7 +64,10 @@ def rewrite(
     row = _row_address(threaded, rows_of) if rows_of else []
     kept = picked(output.sequence, [output.positions[key] for key in names], row)
     bound, needs = bind(spark, jvm.project(kept, threaded.plan), plan_leaves, build)
-    light = jvm.frame_of(spark, with_hashed_window(bound)).toDF(*names.values(), *[ROW] * len(row))
+    # The reason why a heavy column is shuffled quotes the plan, which should then be the user's own.
+    if not any(wanted.is_heavy_value for need in needs for wanted in need.columns):
+        bound = with_hashed_window(bound)
+    light = jvm.frame_of(spark, bound).toDF(*names.values(), *[ROW] * len(row))
     return Rewritten(light, columns, needs, statement.is_ordered(plan))
 
 

@@ -75,6 +75,10 @@ class ScanColumn:
     column: Column | None = None
 
     @property
+    def is_heavy_value(self) -> bool:
+        return self.column is not None and self.column.is_heavy and self.form is Form.VALUE
+
+    @property
     def is_read_by_address(self) -> bool:
         """Whether to avoid Lance's scanner, which bounds no bytes and merges dictionaries until they overflow."""
         column = self.column

@@ -334,7 +334,7 @@ def _heavy_values(rewritten: Rewritten) -> list[tuple[Column, int]]:
     heavy = []
     for need in rewritten.needs:
         for wanted, key in zip(need.columns, need.keys, strict=True):
-            if wanted.column and wanted.column.is_heavy and wanted.form is Form.VALUE:
+            if wanted.column and wanted.is_heavy_value:
                 heavy.append((wanted.column, key))
     return heavy
 
