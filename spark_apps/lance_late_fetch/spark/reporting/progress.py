@@ -89,7 +89,7 @@ class Progress:
     def _write_text(self, rows: int, size: int) -> str:
         total = self._rows_to_write
         if not rows:
-            return f"{counted(total, 'row')} to write"
+            return f"{counted(total or 0, 'row')} to write"
         if total:
             return f"{rows:,} of {counted(total, 'row')}, {size_text(size)} fetched"
         return f"{counted(rows, 'row')}, {size_text(size)} fetched"
