@@ -6,8 +6,9 @@ import lance
 import pyarrow as pa
 import pytest
 
+from lance_late_fetch.catalyst import metrics
 from lance_late_fetch.errors import JobError
-from tests.support.engine import page, rows
+from tests.support.engine import crawl, page, rows
 
 HTML, IMAGE, BODY = "t.html", "t.image", "u.body"
 BOTH = [HTML, IMAGE]
@@ -275,3 +276,17 @@ def test_parameters_stay_values(engine, tables):
     assert engine.result(sql, {"text": hostile, "n": 3}, **tables).to_pylist() == [
         {"id": 3, "text": hostile, "n": 4}
     ]
+
+
+@pytest.mark.parametrize(
+    ("order", "shuffles"), [("xxhash64(id, 42)", 1), ("hash(id) DESC, id", 1), ("ds, id", 2)]
+)
+def test_global_shuffle_is_sorted_straight_into_its_tasks(engine, tmp_path, monkeypatch, order, shuffles):
+    monkeypatch.setattr("lance_late_fetch.spark.execution.shuffle._ROWS_PER_FRAGMENT", 100)
+    monkeypatch.setattr("lance_late_fetch.spark.execution.shuffle.is_tiny", lambda _: False)
+    table = crawl(tmp_path / "t", rows=400)
+    sql = f"SELECT id, html FROM t ORDER BY {order}"
+    assert engine.result(sql, t=table).to_pylist() == engine.eager(sql, t=table).to_pylist()
+    assert [50 < each.physical_rows < 150 for each in engine.dataset.get_fragments()] == [True] * 4
+    stages = metrics.stages(engine.spark, engine.receipt.attempt_id)
+    assert sum(stage.shuffle_bytes > 0 for stage in stages) == shuffles

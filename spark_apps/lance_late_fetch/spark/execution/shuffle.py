@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pyspark.sql import DataFrame, SparkSession, functions
 
 from lance_late_fetch.catalyst import physical
+from lance_late_fetch.catalyst.global_shuffle import shuffled_into
 from lance_late_fetch.spark.planning.plan import Plan
 from lance_late_fetch.spark.tasks.sizing import cores, is_tiny, task_count
 
@@ -49,10 +50,16 @@ def placed(plan: Plan, *, is_transformed: bool = False) -> Iterator[Placed]:
         return
 
     keys = sorted(plan.fetched_widths, key=plan.fetched_widths.__getitem__, reverse=True)
+    row_bytes = _LIGHT_ROW_BYTES + sum(plan.fetched_widths.values())
+    if plan.is_ordered and math.isfinite(plan.most_rows) and not is_transformed:
+        tasks = _tasks_for(plan.most_rows, row_bytes, cores(spark))
+        shuffled = shuffled_into(light, tasks)
+        if shuffled is not None:
+            yield Placed(shuffled, light, tasks=tasks)
+            return
     if plan.is_ordered or not keys:
         light = light.withColumn(POSITION, functions.monotonically_increasing_id())
         keys = [POSITION]
-    row_bytes = _LIGHT_ROW_BYTES + sum(plan.fetched_widths.values())
     if is_tiny(plan.most_rows * row_bytes) and not is_transformed:  # sizing takes longer than writing
         yield Placed(light.coalesce(1).sortWithinPartitions(*keys), light)
         return
@@ -114,8 +121,12 @@ def _counted_and_placed(
     busy = 1
     if is_transformed:
         busy = min(slots, rows // _FEWEST_TRANSFORMED_ROWS)
-    tasks = task_count(rows * row_bytes, slots, max(1, busy, math.ceil(rows / _ROWS_PER_FRAGMENT)))
+    tasks = _tasks_for(rows, row_bytes, slots, busy)
     return Placed(in_ranges(light, keys, tasks), light, rows, tasks)
+
+
+def _tasks_for(rows: float, row_bytes: float, slots: int, at_least: int = 1) -> int:
+    return task_count(rows * row_bytes, slots, max(1, at_least, math.ceil(rows / _ROWS_PER_FRAGMENT)))
 
 
 def in_ranges(light: DataFrame, keys: Sequence[str], tasks: int) -> DataFrame:
