@@ -16,6 +16,10 @@ from lance_late_fetch.table.store import Store
 #: Each column's size is read from the files, which is worth it only for a table of few, large ones.
 _MOST_FRAGMENTS = 64
 _FEWEST_BYTES = 128 << 20
+#: Python workers compute these of a heavy column, so the JVM gets none of its bytes.
+_COMPUTED_AT_THE_SCAN = re.compile(
+    r"\b(md5|length|octet_length)\s*\(\s*[\w.]+\s*\)|\bsha2\s*\(\s*[\w.]+\s*,\s*256\s*\)", re.IGNORECASE
+)
 
 
 def size_of(prepared: PreparedJob, workspace: Workspace) -> Size | None:
@@ -44,7 +48,7 @@ def _size(dataset: lance.LanceDataset, store: Store, bounds: Bounds | None, sql:
             rows = sum(live_rows(dataset, bounds).values())
         has_few_large_files = size > _FEWEST_BYTES and int(totals["total_fragments"]) <= _MOST_FRAGMENTS
         if sql and has_few_large_files and dataset.data_storage_version != "0.1":
-            size = _named_bytes(dataset, sql)
+            size = _named_bytes(dataset, _COMPUTED_AT_THE_SCAN.sub(" ", sql))
     return Size(rows, size * rows // max(all_rows, 1))
 
 
