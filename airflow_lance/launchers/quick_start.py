@@ -21,6 +21,8 @@ _OPTIMISE_LATE = (
     "-XX:Tier4InvocationThreshold=100000 -XX:Tier4MinInvocationThreshold=12000 "
     "-XX:Tier4CompileThreshold=300000 -XX:Tier4BackEdgeThreshold=800000"
 )
+#: With less room for classes, loading those of Spark sets off a full collection.
+_COLLECTOR = "-XX:+UseParallelGC -XX:MetaspaceSize=256m"
 _CLASS_PATH = "spark.driver.extraClassPath"
 _OPTION_SETTINGS = ("spark.driver.extraJavaOptions", "spark.driver.defaultJavaOptions")
 _OPTION_VARIABLES = ("SPARK_SUBMIT_OPTS", "JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS")
@@ -94,7 +96,7 @@ def _options_for_size(size: tuple[int, int] | None, own: str) -> list[str]:
         return []
     options = []
     if not _CHOOSES_A_COLLECTOR.search(own):
-        options.append("-XX:+UseParallelGC")
+        options.append(_COLLECTOR)
     if _CHOOSES_A_COMPILER.search(own):
         return options
     if _is_within(size, _SMALL):
