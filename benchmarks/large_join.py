@@ -77,7 +77,7 @@ class Comparison:
 @click.command()
 @click.option("--rows", default=20_000_000, type=click.IntRange(min=_UNMATCHED + 1), show_default=True)
 @click.option("--rounds", default=3, show_default=True)
-@click.option("--buckets", default=8, show_default=True)
+@click.option("--buckets", default=32, show_default=True)
 @click.option("--job", "jobs", multiple=True, type=click.Choice(JOBS), default=JOBS, help="Default: all.")
 @click.option("--way", "ways", multiple=True, type=click.Choice(WAYS), default=WAYS, help="Default: all.")
 @click.option("--folder", type=Path, default=data.FOLDER, help="Has the tables while it runs.")
