@@ -294,3 +294,12 @@ def test_damaged_files_give_a_failure_or_lances_rows(tmp_path, share):
     outcomes = set(fuzz(tmp_path, share(80)).values())
     assert {"failed", "spliced"} <= outcomes
     assert not outcomes & {"WRONG", "HUNG"}
+
+
+def test_large_values_are_copied_one_by_one(store):
+    chance = random.Random(0)
+    values = pa.array([chance.randbytes(size) for size in sizes(chance, 50_000, 200_000)])
+    source = lance.write_dataset(pa.table({"v": values}), store.uri, storage_options=store.options)
+    rows = chance.sample(range(len(values)), len(values) // 2)
+    result, staged = copy(store, addresses_in(source)[rows], store.beside(f"{store.uri}-target"))
+    assert (copied_share(staged), result.to_table()["v"].to_pylist()) == (1, values.take(rows).to_pylist())

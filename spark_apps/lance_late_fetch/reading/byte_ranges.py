@@ -17,6 +17,8 @@ _LOCAL_PORTION_BYTES = 64 << 20
 _REMOTE_PORTION_BYTES = 8 << 20
 #: Downloading this many unwanted bytes costs less than another request.
 _GAP_BYTES = 128 << 10
+#: Ranges of this size are copied one by one, which spares a second copy in memory.
+_LARGE_RANGE_BYTES = 32 << 10
 
 
 class Ranges(NamedTuple):
@@ -40,7 +42,7 @@ def read_ranges(wanted: Sequence[Ranges]) -> NDArray[np.uint8]:
     data = np.empty(bounds[-1], np.uint8)
 
     def fill(at: int) -> None:
-        data[bounds[at] : bounds[at + 1]] = joined_bytes(_read(portions[at]))
+        _read(portions[at], data[bounds[at] : bounds[at + 1]])
 
     wanted[0].file.store.each(fill, range(len(portions)))
     return data
@@ -63,14 +65,26 @@ def joined_bytes(values: pa.LargeBinaryArray) -> NDArray[np.uint8]:
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
 
 
-def _read(ranges: Ranges) -> pa.LargeBinaryArray:
+def _read(ranges: Ranges, into: NDArray[np.uint8]) -> None:
     file, starts, stops = ranges
-    without_gaps = np.arange(0, 2 * len(starts), 2)
     if file.store.is_local:
         with pa.memory_map(str(Path(file.store.uri, file.path))) as mapped:
-            return cut(mapped.read_buffer(), starts, stops).take(without_gaps)
-    data, places = _downloaded(ranges)
-    return cut(data, places, places + stops - starts).take(without_gaps)
+            _gather(cut(mapped.read_buffer(), starts, stops), into)
+    else:
+        data, places = _downloaded(ranges)
+        _gather(cut(data, places, places + stops - starts), into)
+
+
+def _gather(with_gaps: pa.LargeBinaryArray, into: NDArray[np.uint8]) -> None:
+    wanted = np.arange(0, len(with_gaps), 2)
+    if len(into) < len(wanted) * _LARGE_RANGE_BYTES:
+        into[:] = joined_bytes(with_gaps.take(wanted))
+        return
+    done = 0
+    for at in wanted:
+        value = joined_bytes(with_gaps.slice(at, 1))
+        into[done : done + len(value)] = value
+        done += len(value)
 
 
 def _downloaded(ranges: Ranges) -> tuple[pa.Buffer, _Integers]:

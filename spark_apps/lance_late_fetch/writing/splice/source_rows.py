@@ -82,13 +82,16 @@ class SourceRows:
     def values(self, rows: slice) -> pa.LargeBinaryArray:
         """Returns rows as they are stored, without their marks for null. Ask for them in their order."""
         if self._buffered is None or rows.stop > self._buffered.rows.stop:
-            self._buffered = None  # so that two buffers are never held
+            self._buffered = None  # so that two are never held
             self._buffered = self._read(self._with_those_ahead(rows))
         first = self._buffered.rows.start
         part = slice(rows.start - first, rows.stop - first)
         if self._buffered.is_damaged[part].any():
             raise NotCopied(DAMAGED)
-        return self._buffered.values.take(self._buffered.places[part])
+        values = self._buffered.values.take(self._buffered.places[part])
+        if rows.stop == self._buffered.rows.stop:
+            self._buffered = None
+        return values
 
     def _with_those_ahead(self, rows: slice) -> slice:
         if self._is_in_order:
