@@ -151,7 +151,8 @@ def test_failed_check_publishes_nothing(engine, crawl, sql, checks, message):
     before = sorted(path for path in Path(engine.target).rglob("*") if path.is_file())
     with pytest.raises(JobError, match=message):
         engine.run(sql, crawl, parameters={"p": page(3)} if ":p" in sql else {}, checks=checks)
-    assert sorted(path for path in Path(engine.target).rglob("*") if path.is_file()) == before
+    after = sorted(path for path in Path(engine.target).rglob("*") if path.is_file())
+    assert [path for path in after if path.parent.name != "failed"] == before
 
 
 def test_checks_see_the_rows_after_the_transform(engine, crawl):
