@@ -3,6 +3,7 @@
 import pyarrow as pa
 import pytest
 from py4j.clientserver import ClientServerConnection
+from py4j.protocol import MEMORY_COMMAND_NAME
 
 from lance_late_fetch.errors import JobError
 from tests.support.engine import crawl, page
@@ -10,10 +11,16 @@ from tests.support.engine import crawl, page
 
 @pytest.fixture
 def calls(monkeypatch):
-    counted, send = [], ClientServerConnection.send_command
-    monkeypatch.setattr(
-        ClientServerConnection, "send_command", lambda *given: counted.append(1) or send(*given)
-    )
+    counted = []
+    send = ClientServerConnection.send_command
+
+    def count_and_send(connection, command):
+        # Py4J releases the objects of earlier tests too, in a thread of its own and at any moment.
+        if not command.startswith(MEMORY_COMMAND_NAME):
+            counted.append(command[0])
+        return send(connection, command)
+
+    monkeypatch.setattr(ClientServerConnection, "send_command", count_and_send)
     return counted
 
 
@@ -52,9 +59,9 @@ def test_in_list_of_50000_values(engine, tmp_path, calls, subject):
 @pytest.mark.parametrize(
     ("sql", "most_calls"),
     [
-        ("SELECT * FROM t ORDER BY md5(html)", 10_000),
+        ("SELECT * FROM t ORDER BY md5(html)", 5_000),
         ("SELECT DISTINCT * FROM t", 10_000),
-        ("SELECT c7 FROM t", 30_000),
+        ("SELECT c7 FROM t", 15_000),
     ],
 )
 def test_2000_columns(engine, calls, sql, most_calls):
