@@ -7,6 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
+from lance_late_fetch.arrow.byte_arrays import bounds_of, joined_bytes
 from lance_late_fetch.arrow.types import (
     has_blob,
     has_json,
@@ -83,10 +84,8 @@ def _hash_longs(values: NDArray[np.int64], seeds: _Words) -> _Words:
 
 
 def _hash_strings(values: pa.Array, seeds: _Words) -> _Words:
-    _, offsets, data = values.buffers()
-    bounds = np.frombuffer(offsets, np.int32, len(values) + 1, values.offset * _WORD_BYTES).astype(np.int64)
-    content = np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
-    return _hash_bytes(content, bounds[:-1] - bounds[0], np.diff(bounds), seeds)
+    bounds = bounds_of(values)
+    return _hash_bytes(joined_bytes(values), bounds[:-1] - bounds[0], np.diff(bounds), seeds)
 
 
 def _hash_decimals(values: pa.Array, seeds: _Words) -> _Words:

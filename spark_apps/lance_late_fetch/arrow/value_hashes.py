@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import types
 
+from lance_late_fetch.arrow.byte_arrays import bounds_of
 from lance_late_fetch.arrow.cast import conform
 from lance_late_fetch.arrow.types import is_bytes, is_list, is_text, plain_type
 
@@ -56,7 +57,7 @@ def bytes_of(array: pa.Array) -> NDArray[np.uint8]:
 
 def _hashed(values: pa.Array) -> Digests:
     data = memoryview(values.buffers()[2] or b"")
-    bounds = _bounds(values).tolist()
+    bounds = bounds_of(values).tolist()
     whole = b"".join([sha256(data[start:stop]).digest() for start, stop in pairwise(bounds)])
     return np.frombuffer(whole, np.uint8).reshape(len(values), sha256().digest_size)[:, :DIGEST_BYTES].copy()
 
@@ -65,7 +66,7 @@ def _framed(array: pa.Array) -> pa.Array:
     """Returns each value's length and content, so that values which follow each other cannot run together."""
     array = conform(array, plain_type(array.type))
     content = _content(array)
-    lengths = np.diff(_bounds(content))
+    lengths = np.diff(bounds_of(content))
     if array.null_count:
         lengths[array.is_null().to_numpy(zero_copy_only=False)] = -1
         content = pc.if_else(array.is_null(), _EMPTY, content)
@@ -100,7 +101,7 @@ def _list_content(array: pa.Array) -> pa.Array:
     items = conform(items, plain_type(items.type))
     if not _has_fixed_size(items.type):
         framed = _framed(items)
-        return _cut(framed.buffers()[2], _bounds(framed)[bounds])
+        return _cut(framed.buffers()[2], bounds_of(framed)[bounds])
     # Vectors are long, so their items get no length of their own.
     values = bytes_of(items)
     is_null = items.is_null().to_numpy(zero_copy_only=False)
@@ -127,12 +128,6 @@ def _rows_as_bytes(rows: NDArray[np.generic]) -> pa.Array:
 def _cut(data: pa.Buffer | None, bounds: NDArray[np.int64]) -> pa.Array:
     offsets = pa.py_buffer(np.ascontiguousarray(bounds, np.int64))
     return pa.Array.from_buffers(_BYTES, len(bounds) - 1, [None, offsets, data or pa.py_buffer(b"")])
-
-
-def _bounds(values: pa.Array) -> NDArray[np.int64]:
-    if not len(values):
-        return np.zeros(1, np.int64)
-    return np.frombuffer(values.buffers()[1], np.int64, len(values) + 1, values.offset * 8)
 
 
 def _joined(parts: Sequence[pa.Array]) -> pa.Array:

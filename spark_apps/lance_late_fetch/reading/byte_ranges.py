@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lance_late_fetch.arrow.byte_arrays import joined_bytes
 from lance_late_fetch.reading.page_index import StoredFile
 
 _Integers = NDArray[np.int64]
@@ -54,15 +55,6 @@ def cut(data: pa.Buffer, starts: _Integers, stops: _Integers) -> pa.LargeBinaryA
     if bounds[0] < 0 or bounds[-1] > data.size or (np.diff(bounds) < 0).any():
         raise ValueError("A data file is shorter than its index says, or its pages overlap, so it is damaged")
     return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), data])
-
-
-def joined_bytes(values: pa.LargeBinaryArray) -> NDArray[np.uint8]:
-    """Returns the bytes of all values, without copying them."""
-    if not len(values):
-        return np.empty(0, np.uint8)
-    _, offsets, data = values.buffers()
-    bounds = np.frombuffer(offsets, np.int64, len(values) + 1, values.offset * 8)
-    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
 
 
 def _read(ranges: Ranges, into: NDArray[np.uint8]) -> None:

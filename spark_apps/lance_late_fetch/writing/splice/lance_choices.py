@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lance_late_fetch.arrow.byte_arrays import joined_bytes
 from lance_late_fetch.arrow.value_hashes import as_binary
-from lance_late_fetch.reading.byte_ranges import joined_bytes
 from lance_late_fetch.reading.row_sizes import NARROW_BYTES
 from lance_late_fetch.writing.splice.codec import Codec, Compression
 from lance_late_fetch.writing.splice.new_page import NewPage

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lance_late_fetch.reading.byte_ranges import joined_bytes
+from lance_late_fetch.arrow.byte_arrays import joined_bytes
 from lance_late_fetch.writing.splice import fsst
 from lance_late_fetch.writing.splice.codec import Codec, Compression, fsst_codec
 from lance_late_fetch.writing.splice.outcome import DAMAGED, NotCopied
