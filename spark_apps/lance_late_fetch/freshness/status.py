@@ -13,7 +13,6 @@ from typing import TypeVar
 import lance
 import pyarrow as pa
 
-from lance_late_fetch.arrow.display import require_python_dates
 from lance_late_fetch.changes.selected_rows import Answer
 from lance_late_fetch.commit.receipt_log import Outcome, ReceiptLog
 from lance_late_fetch.errors import JobError, TransientError, choices
@@ -71,14 +70,10 @@ def table_status(
         all_rows = None
         if names:
             listed = _partitions(freshness, names, noting_version, describe, deadline)
-            for failed in failed_tries(freshness.log):
-                if sorted(failed.partition) == names:
-                    _mark(listed, failed)
+            _mark_failures(listed, names, freshness.log)
         elif freshness.named() and (published := freshness.check({}, noting_version)):
             whole = {_key({}): describe({}, history.head.count_rows(), published)}
-            for failed in failed_tries(freshness.log):
-                if not failed.partition:
-                    _mark(whole, failed)
+            _mark_failures(whole, names, freshness.log)
             (all_rows,) = whole.values()
         recent = _recent_runs(freshness.log)
     return TableStatus(
@@ -129,6 +124,12 @@ def _partitions(
         for key, published in until(deadline, checked.items())
         if published or rows.get(key)
     }
+
+
+def _mark_failures(listed: dict[_Key, PartitionStatus], columns: list[str], log: ReceiptLog) -> None:
+    for failed in failed_tries(log):
+        if sorted(failed.partition) == columns:
+            _mark(listed, failed)
 
 
 def _mark(listed: dict[_Key, PartitionStatus], failed: FailedTry) -> None:
@@ -218,7 +219,7 @@ def _rows_by_partition(
             counts[_key(partition)] += fragment.count_rows()
     for batch in until(deadline, head.scanner(columns, fragments=mixed).to_batches() if mixed else ()):
         keys, rows = distinct_rows(batch, schema)
-        for partition, count in zip(_texts(keys), rows, strict=True):
+        for partition, count in zip(Partitions(keys).texts, rows, strict=True):
             counts[_key(partition)] += count
         if len(counts) > _MOST_LISTED:
             raise JobError(
@@ -243,13 +244,9 @@ def _only_partitions(
             if low == high and not has_null:
                 values.append(from_comparable(low, kind))
         if len(values) == len(columns):
-            yield _texts(pa.table(values, schema=columns))[0]
+            yield Partitions(pa.table(values, schema=columns)).texts[0]
         else:
             yield None
-
-
-def _texts(keys: pa.Table) -> list[PartitionText]:
-    return Partitions(require_python_dates(keys)).texts
 
 
 def _status(
