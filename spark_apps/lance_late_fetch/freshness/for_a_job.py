@@ -80,9 +80,10 @@ class JobFreshness:
         with self._target.access("check the partitions of"):
             pinned = self._pinned_sources(published)
             rewound = [name for name in pinned if self._goes_back(published, name)]
-            changed_later = [name for name in pinned if self._has_changed_after_pin(published, name)]
         if not rewound and any(self._has_read_a_later_version(published, name) for name in pinned):
             return _without_going_back(run, published, files_hash)
+        with self._target.access("check the partitions of"):
+            changed_later = [name for name in pinned if self._has_changed_after_pin(published, name)]
         up_to_the_pins = replace(
             published,
             inputs=published.inputs | dict.fromkeys(changed_later, Answer.SAME),

@@ -268,7 +268,7 @@ def _note_table(table: Store, kept_in: Store) -> None:
     """Call it before hashes of a table are kept. It never raises."""
     path = f"{_folder_for(table)}/{TABLE_NOTE}"
     note = asdict(table.table)
-    if layout.FOLDER not in table.uri and kept_in.read_notes(path) != note:
+    if kept_in.read_notes(path) != note:
         with contextlib.suppress(LateFetchError):
             kept_in.write_json(path, note)
 
