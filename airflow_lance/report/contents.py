@@ -15,7 +15,7 @@ from lance_late_fetch.spec.modes import Backfill
 from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.receipt_formats import upgrade_format_1
 from lance_late_fetch.spec.secrets import Credentials, redact
-from lance_late_fetch.spec.status import FAILED
+from lance_late_fetch.spec.status import FAILED, NOT_REACHED
 from lance_late_fetch.spec.values import PartitionText, counted, in_order_of_values
 from lance_late_fetch.user_code import name_of
 
@@ -44,7 +44,7 @@ class PartitionRun:
     """What a backfill has done with one partition."""
 
     partition: PartitionText
-    #: PUBLISHED, FAILED, "not reached", or how it was skipped.
+    #: PUBLISHED, FAILED, NOT_REACHED, or how it was skipped.
     result: str
     rows: int = 0
     rows_removed: int = 0
@@ -196,7 +196,7 @@ def with_backfill(report: Report, done: Backfilled) -> Report:
     runs += [PartitionRun(each, f"skipped as {why}" if why else "skipped") for each, why in done.skipped]
     if done.failed:
         runs.append(PartitionRun(done.failed, FAILED))
-    runs += [PartitionRun(each, "not reached") for each in done.not_reached]
+    runs += [PartitionRun(each, NOT_REACHED) for each in done.not_reached]
     by_values = {tuple(run.partition.values()): run for run in runs}
     in_order = [by_values[tuple(each.values())] for each in in_order_of_values(run.partition for run in runs)]
     return replace(

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -16,6 +16,8 @@ from lance_late_fetch.spec.receipt import HIDDEN_AUTHOR
 from lance_late_fetch.spec.status import PartitionStatus, Run, TableStatus
 
 R = TypeVar("R", bound=Run)
+#: A task instance, as `identity_of` gives it.
+Task = Mapping[str, Any]
 #: Whether the viewer may read a DAG's XComs.
 MaySee = Callable[[str], bool]
 #: So that a table which is written daily counts as fresh.
@@ -201,12 +203,16 @@ def with_authors_hidden(report: Report, may_see: MaySee) -> Report:
         return author[0] if any(map(may_see, dag_ids)) else HIDDEN_AUTHOR
 
     receipt = report.receipt
-    if receipt and "dag_id" in receipt.run and not may_see(str(receipt.run["dag_id"])):
+    if receipt and _is_hidden(receipt.run, may_see):
         receipt = replace(receipt, run={})
     return replace(report, receipt=receipt, error=report.error and _AUTHOR.sub(shown, report.error))
 
 
 def _hidden(run: R | None, may_see: MaySee) -> R | None:
-    if run is None or "dag_id" not in run.run or may_see(str(run.run["dag_id"])):
-        return run
-    return replace(run, run={})
+    if run and _is_hidden(run.run, may_see):
+        return replace(run, run={})
+    return run
+
+
+def _is_hidden(task: Task, may_see: MaySee) -> bool:
+    return "dag_id" in task and not may_see(str(task["dag_id"]))

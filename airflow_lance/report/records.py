@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -24,14 +23,12 @@ from airflow_lance.report.kept import (
     TASK_KEY,
     unpacked,
 )
-from airflow_lance.report.known_tables import Seen
+from airflow_lance.report.known_tables import Seen, Task
 from airflow_lance.report.summary import Look, Summary
 from lance_late_fetch.spec.status import TableStatus
 
 log = logging.getLogger(__name__)
 
-#: A task instance, as `identity_of` gives it.
-Task = Mapping[str, Any]
 _SUMMARY = TypeAdapter(Summary)
 
 

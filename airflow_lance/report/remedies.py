@@ -3,16 +3,14 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from airflow_lance.report import marks
 from airflow_lance.report.html import Links
-from airflow_lance.report.known_tables import KnownTable, KnownTables, MaySee
+from airflow_lance.report.known_tables import KnownTable, KnownTables, MaySee, Task
 from airflow_lance.report.marks import Mark
 from airflow_lance.report.summary import key_of
 from lance_late_fetch.spec.status import PartitionStatus, Run, TableStatus
 
-Task = Mapping[str, Any]
 #: Returns, by its sources' names, the tasks that have pinned them for a task. None if that is not known.
 PinnedBy = Callable[[Task], Mapping[str, Sequence[Task]] | None]
 
@@ -135,9 +133,8 @@ class Remedies:
         if pinned_by is None:
             return [self._find_the_pin(run)]
         sources = [name for name in pinned_by if name in partition.changed]
-        if not sources and set(partition.stale_from) - {
-            self._name
-        }:  # a table further up has been fixed since
+        started_further_up = any(name != self._name for name in partition.stale_from)
+        if not sources and started_further_up:  # that table has been fixed since
             sources = list(pinned_by)
         if not all(pinned_by[name] for name in sources):
             return [self._find_the_pin(run)]
@@ -166,16 +163,16 @@ class Remedies:
         return self._clear(pinning, f"Clearing only {run.run['task_id']} would read the old rows again.")
 
     def _all_new_pins(self, run: Run) -> Remedy:
-        address = self._links.dag_run(run.run) if self._links else None
-        name = f"{run.run['dag_id']} {run.run['run_id']}"
         after = ". It has several pins, and one that is not cleared would give its old rows again."
-        return Remedy("Clear the whole run ", name, address, after, is_direct=True)
+        return self._in_dag_run("Clear the whole run ", run.run, after)
 
     def _find_the_pin(self, run: Run) -> Remedy:
-        address = self._links.dag_run(run.run) if self._links else None
-        name = f"{run.run['dag_id']} {run.run['run_id']}"
         after = ", clear the task that pinned its source, with its downstream."
-        return Remedy("In the run ", name, address, after, is_direct=True)
+        return self._in_dag_run("In the run ", run.run, after)
+
+    def _in_dag_run(self, before: str, task: Task, after: str) -> Remedy:
+        address = self._links.dag_run(task) if self._links else None
+        return Remedy(before, f"{task['dag_id']} {task['run_id']}", address, after, is_direct=True)
 
     def _clear(self, task: Task, why: str) -> Remedy:
         address = self._links.task(task) if self._links else None
