@@ -89,13 +89,14 @@ class LanceOperator(BaseOperator):
     def _set_xcomargs_dependencies(self) -> None:
         """Airflow renders a task's output inside an object such as Checks, but would not wait for that task."""
         super()._set_xcomargs_dependencies()
-        for name in self.template_fields:
-            XComArg.apply_upstream_relationship(self, _nested_templates(getattr(self, name, None)))
+        XComArg.apply_upstream_relationship(self, self._templates_in_options())
+
+    def _templates_in_options(self) -> list[Any]:
+        return [_nested_templates(getattr(self, name, None)) for name in self.template_fields]
 
     def _require_outputs_upstream(self) -> None:
         """A mapped task gets no such dependency, and would take an output that is not there yet for None."""
-        nested = [_nested_templates(getattr(self, name, None)) for name in self.template_fields]
-        needed = {task.task_id for task, _ in XComArg.iter_xcom_references(nested)}
+        needed = {task.task_id for task, _ in XComArg.iter_xcom_references(self._templates_in_options())}
         if not needed:
             return
         missing = needed - self.dag.get_task(self.task_id).get_flat_relative_ids(upstream=True)
