@@ -29,6 +29,8 @@ _OPTION_VARIABLES = ("SPARK_SUBMIT_OPTS", "JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS
 _CHOOSES_A_COLLECTOR = re.compile(r"-XX:\+Use\w+GC\b|-XX:(VMOptionsFile|Flags)|[\s=\"']@|^@")
 _CHOOSES_A_COMPILER = re.compile(r"Tier|-Xint|-Xcomp|CodeCache")
 _CHOOSES_AN_ARCHIVE = re.compile(r"-Xshare|Shared|ArchiveClasses|DumpLoadedClassList|AOT|CompressedOops")
+#: These may rewrite classes as they load. With our archive, the flight recorder crashes Java 17 by that.
+_INSTRUMENTS_CLASSES = re.compile(r"FlightRecord|-javaagent|-agentlib|-agentpath")
 
 
 class QuickStart:
@@ -56,7 +58,8 @@ class QuickStart:
         options = _options_for_size(size, own)
         if _is_within(size, _SMALL) and not any(key.startswith("spark.ui.") for key in settings):
             self.conf["spark.ui.enabled"] = "false"
-        if not _CHOOSES_AN_ARCHIVE.search(own) and _CLASS_PATH not in settings:
+        rules_out_our_archive = _CHOOSES_AN_ARCHIVE.search(own) or _INSTRUMENTS_CLASSES.search(own)
+        if not rules_out_our_archive and _CLASS_PATH not in settings:
             self._archive = ClassArchive.of(spark_submit, environment)
             options += self._use_archive(site)
         self.environment["SPARK_SUBMIT_OPTS"] = " ".join([*options, environment.get("SPARK_SUBMIT_OPTS", "")])

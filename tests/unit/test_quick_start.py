@@ -57,6 +57,8 @@ def test_options_follow_the_size(options, size, expected):
         ("-XX:+UseG1GC", "ParallelGC"),
         ("-XX:-TieredCompilation", "TieredStop"),
         ("-Xshare:off", "SharedArchive"),
+        ("-XX:StartFlightRecording", "SharedArchive"),
+        ("-javaagent:metrics.jar", "SharedArchive"),
     ],
 )
 @pytest.mark.usefixtures("archive")
