@@ -5,7 +5,9 @@ import re
 from collections import Counter
 
 import lance
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 from lance_late_fetch.arrow.cast import conform
@@ -155,6 +157,17 @@ def test_no_heavy_value_is_shuffled_into_the_buckets(engine, sql, key):
     receipt = engine.run(sql, {"t": source}, new_table=NewTable(bucket_by=key, buckets=3))
     assert 0 < receipt.shuffle_bytes < 50_000 < receipt.written_bytes / 4
     assert require_true_layout(Store.at(engine.target)) == "sorted"
+
+
+def test_bucket_that_is_merged_in_several_steps_is_one_sorted_run(engine):
+    sql = "SELECT nullif(xxhash64(id) % 500000, 7) AS k, id FROM range(0, 2500000, 1, 3)"
+    engine.run(sql, {"t": engine.table(pa.table({"n": [1]}))}, new_table=NewTable(bucket_by="k", buckets=1))
+    found = read(engine.target)
+    assert (len(found), pc.count_distinct(found["id"]).as_py()) == (2_500_000, 2_500_000)
+    nulls = found["k"].null_count
+    assert nulls > 0
+    assert found["k"][nulls:].null_count == 0
+    assert (np.diff(found["k"][nulls:].to_numpy()) >= 0).all()
 
 
 def test_kept_rows_stay_in_their_buckets(engine, plain):

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lance_late_fetch.arrow.spark_hash import buckets_of
 from lance_late_fetch.calling.transform import Transform, transform_inputs
 from lance_late_fetch.keeping.relations import Light
 from lance_late_fetch.keeping.set_aside import set_aside
@@ -25,6 +26,7 @@ from lance_late_fetch.spec.calls import Called
 from lance_late_fetch.spec.modes import Revert
 from lance_late_fetch.spec.reads import Selection
 from lance_late_fetch.takedowns.guard import TakedownGuard
+from lance_late_fetch.writing.bucket_sort import SAME_BUCKET, BucketSort
 from lance_late_fetch.writing.scratch import scratch_table
 from lance_late_fetch.writing.write_task import stage
 from tests.support.duck import LIGHT_TYPES, DuckRelations, in_two_tasks, outputs_of, visible
@@ -60,22 +62,26 @@ def first_matches(new, old):
     return pairs.take(np.sort(np.unique(pairs[NEW], return_index=True)[1]))
 
 
-def in_buckets(rows, outputs, destination, first=None):
-    """Returns the batches of each bucket's task."""
-    buckets = destination.buckets
-    parts = [
-        destination.as_stored(each, buckets.names) for each in Assembler(outputs).assemble(rows.to_batches())
+def in_buckets(rows, outputs, destination, last_if_null=None):
+    """Returns the batches of each bucket's task. Two tasks make the chunks."""
+    sort = BucketSort(tuple(outputs), destination, last_if_null)
+    halves = (rows[: len(rows) // 2], rows[len(rows) // 2 :])
+    batches = [batch for half in halves for batch in sort.chunks(half.to_batches(7))]
+    return [
+        pa.Table.from_batches(merged).to_batches(7) if (merged := list(sort.merged(chunks))) else []
+        for chunks in shuffled(sort, batches)
     ]
-    if not parts:
-        return [[]]
-    keys = pa.concat_batches(parts)
-    by = pa.table(
-        [*([] if first is None else [first]), *buckets.keys_in(keys)],
-        list("abcdef")[: len(buckets.key) + (first is not None)],
+
+
+def shuffled(sort, batches):
+    """Returns each bucket's chunks as Spark gives them to its task."""
+    chunks = pa.Table.from_batches(batches, sort.chunk_schema)
+    chunks = chunks.take(
+        pc.sort_indices(chunks, [(name, "ascending", "at_start") for name in sort.order.names])
     )
-    order = pc.sort_indices(by, [(name, "ascending", "at_start") for name in by.column_names]).to_numpy()
-    numbers = buckets.of_rows(keys)[order]
-    return [rows.take(order[numbers == bucket]).to_batches(7) for bucket in range(buckets.count)]
+    count = sort.destination.buckets.count
+    buckets = buckets_of([chunks[SAME_BUCKET].combine_chunks()], count)
+    return [chunks.filter(buckets == bucket).to_batches(3) for bucket in range(count)]
 
 
 class Filtered:
@@ -204,8 +210,8 @@ class LocalStaging:
         if not task.destination.buckets:
             return self.merge(new, old, task)
         rows = first_matches(new, old)
-        first = rows[OLD].is_null() if task.keeps_row_ids else None
-        return list(map(task, in_buckets(rows, task.outputs, task.destination, first)))
+        last_if_null = OLD if task.keeps_row_ids else None
+        return list(map(task, in_buckets(rows, task.outputs, task.destination, last_if_null)))
 
     def count_keys(self, scans, condition):
         keys = pa.concat_tables(

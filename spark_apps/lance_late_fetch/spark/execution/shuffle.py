@@ -64,7 +64,7 @@ def placed(plan: Plan, *, is_transformed: bool = False) -> Iterator[Placed]:
         yield Placed(light.coalesce(1).sortWithinPartitions(*keys), light)
         return
     try:
-        with _set_for_a_while(spark, _settings_for(plan)):
+        with set_for_a_while(spark, _settings_for(plan)):
             # Counting, sampling for ranges and shuffling would each run the query's last stage again.
             light.persist()
             spark.sparkContext.setJobDescription("Query the light columns")
@@ -88,7 +88,7 @@ def _settings_for(plan: Plan) -> dict[str, str]:
 
 
 @contextmanager
-def _set_for_a_while(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
+def set_for_a_while(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
     now = {key: spark.conf.get(key, None) for key in settings}
     # If a run in another thread has set one already, that run puts it back.
     before = {key: value for key, value in now.items() if value != settings[key]}

@@ -25,7 +25,7 @@ from lance_late_fetch.reading.source import Table
 from lance_late_fetch.runner import Workspace
 from lance_late_fetch.spark.execution import checks as checking
 from lance_late_fetch.spark.execution import matching
-from lance_late_fetch.spark.execution.buckets import in_buckets, plan_a_copy
+from lance_late_fetch.spark.execution.buckets import answering_by_bucket, plan_a_copy
 from lance_late_fetch.spark.execution.relations import SparkRelations
 from lance_late_fetch.spark.execution.shuffle import POSITION, Placed, placed
 from lance_late_fetch.spark.planning.filled_nulls import filled_nulls
@@ -36,8 +36,10 @@ from lance_late_fetch.spark.reporting.failures import diagnosed
 from lance_late_fetch.spark.reporting.measure import FETCH_AND_WRITE, measure
 from lance_late_fetch.spark.reporting.progress import Progress
 from lance_late_fetch.spark.sources.inputs import Inputs
+from lance_late_fetch.spark.tasks.shipping import Task
 from lance_late_fetch.spark.tasks.workers import (
     DistinctTask,
+    FunctionTask,
     RowsTask,
     WriteTask,
     answering,
@@ -55,6 +57,7 @@ from lance_late_fetch.spec.receipt import Receipt
 from lance_late_fetch.spec.values import counted
 from lance_late_fetch.table.store import Store
 from lance_late_fetch.takedowns.guard import TakedownGuard
+from lance_late_fetch.writing.bucket_sort import BucketSort
 from lance_late_fetch.writing.destination import Destination
 from lance_late_fetch.writing.merged_rows import MergedRows
 from lance_late_fetch.writing.scratch import in_scratch, scratch_table, staged_table
@@ -160,8 +163,7 @@ class SparkStaging:
         if steps.caller or self._plan.holds_heavy_values or self._plan.holds_unsized_values:
             return self._write_and_copy(destination, steps, may_splice=may_splice)
         light = self._plan.light
-        rows = Placed(in_buckets(light, self._plan.outputs, destination, self._secrets), light)
-        return self._write(rows, destination, steps, may_splice=may_splice)
+        return self._write(Placed(light, light), destination, steps, may_splice=may_splice)
 
     def _write_and_copy(self, destination: Destination, steps: Steps, *, may_splice: bool) -> list[Staged]:
         """Writes the result to a scratch table, and copies it from there into the target's buckets."""
@@ -178,8 +180,20 @@ class SparkStaging:
     def _copy(self, staged: Table, destination: Destination) -> list[Staged]:
         plan = plan_a_copy(self._spark, staged)
         task = MergedRows.copying(plan.outputs, destination, may_splice=self.may_splice)
-        rows = in_buckets(plan.light, task.outputs, task.destination, self._secrets)
-        return self.relations.answers(rows, task, "Sort into buckets")
+        return self._write_rows(plan.light, task, "Sort into buckets")
+
+    def _write_rows(
+        self, rows: DataFrame, task: MergedRows, description: str, last_if_null: str | None = None
+    ) -> list[Staged]:
+        self._spark.sparkContext.setJobDescription(description)
+        sort = BucketSort(task.outputs, task.destination, last_if_null)
+        with diagnosed():
+            return collected(self._answering(rows, sort, FunctionTask(task)))
+
+    def _answering(self, rows: DataFrame, sort: BucketSort, task: Task) -> DataFrame:
+        if sort.destination.buckets is None:
+            return answering(rows, task, self._secrets)
+        return self.cleanup.enter_context(answering_by_bucket(rows, sort, task, self._secrets))
 
     def _write(
         self, rows: Placed, destination: Destination, steps: Steps, *, may_splice: bool
@@ -200,7 +214,7 @@ class SparkStaging:
         task = WriteTask(
             self._plan.outputs, destination, steps, progress.record_write, progress.of_tasks, unfetched
         )
-        frame = answering(rows.rows, task, self._secrets)
+        frame = self._answering(rows.rows, BucketSort(self._plan.outputs, destination), task)
         with progress.writing(rows.count):
             self._staged = collected(frame)
             self._written = frame
@@ -262,10 +276,7 @@ class SparkStaging:
 
     def write_merged(self, new: KeyScan, old: KeyScan, task: MergedRows) -> list[Staged]:
         rows = matching.first_matches(self._spark, new, old)
-        if task.destination.buckets:
-            first = [functions.col(OLD).isNull()] if task.keeps_row_ids else []
-            rows = in_buckets(rows, task.outputs, task.destination, self._secrets, first)
-        return self.relations.answers(rows, task, _MERGE)
+        return self._write_rows(rows, task, _MERGE, OLD if task.keeps_row_ids else None)
 
     def count_keys(self, scans: Mapping[str, Sequence[KeyScan]], condition: str) -> int:
         self._spark.sparkContext.setJobDescription("Count the keys")
