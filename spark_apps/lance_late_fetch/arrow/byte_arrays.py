@@ -1,4 +1,4 @@
-"""The buffers of an array of strings or binaries, as NumPy sees them."""
+"""The buffers of an array of strings or binaries, as NumPy sees them. No value is copied."""
 
 import numpy as np
 import pyarrow as pa
@@ -20,3 +20,11 @@ def joined_bytes(values: pa.Array) -> NDArray[np.uint8]:
     """Returns the bytes of all values."""
     bounds = bounds_of(values)
     return np.frombuffer(values.buffers()[2] or b"", np.uint8)[bounds[0] : bounds[-1]]
+
+
+def back_to_back(data: pa.Buffer | None, bounds: NDArray[np.int64]) -> pa.LargeBinaryArray:
+    """Returns the values that lie between some bounds in a buffer."""
+    offsets = pa.py_buffer(np.ascontiguousarray(bounds, np.int64))
+    return pa.Array.from_buffers(
+        pa.large_binary(), len(bounds) - 1, [None, offsets, data or pa.py_buffer(b"")]
+    )

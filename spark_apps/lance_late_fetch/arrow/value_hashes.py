@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import types
 
-from lance_late_fetch.arrow.byte_arrays import bounds_of
+from lance_late_fetch.arrow.byte_arrays import back_to_back, bounds_of
 from lance_late_fetch.arrow.cast import conform
 from lance_late_fetch.arrow.types import is_bytes, is_list, is_text, plain_type
 
@@ -101,7 +101,7 @@ def _list_content(array: pa.Array) -> pa.Array:
     items = conform(items, plain_type(items.type))
     if not _has_fixed_size(items.type):
         framed = _framed(items)
-        return _cut(framed.buffers()[2], bounds_of(framed)[bounds])
+        return back_to_back(framed.buffers()[2], bounds_of(framed)[bounds])
     # Vectors are long, so their items get no length of their own.
     values = bytes_of(items)
     is_null = items.is_null().to_numpy(zero_copy_only=False)
@@ -109,8 +109,8 @@ def _list_content(array: pa.Array) -> pa.Array:
     if items.null_count:
         values = np.where(is_null[:, None], np.uint8(0), values)
         has_null = np.diff(np.concatenate([[0], np.cumsum(is_null)])[bounds]) > 0
-        null_marks = pc.if_else(has_null, _cut(pa.py_buffer(is_null), bounds), _EMPTY)
-    content = _cut(pa.py_buffer(np.ascontiguousarray(values)), bounds * items.type.byte_width)
+        null_marks = pc.if_else(has_null, back_to_back(pa.py_buffer(is_null), bounds), _EMPTY)
+    content = back_to_back(pa.py_buffer(np.ascontiguousarray(values)), bounds * items.type.byte_width)
     return _joined([_rows_as_bytes(np.diff(bounds)), content, null_marks])
 
 
@@ -122,12 +122,7 @@ def _has_fixed_size(kind: pa.DataType) -> bool:
 
 def _rows_as_bytes(rows: NDArray[np.generic]) -> pa.Array:
     values = as_binary(rows)
-    return _cut(values.buffers()[1], np.arange(len(rows) + 1) * values.type.byte_width)
-
-
-def _cut(data: pa.Buffer | None, bounds: NDArray[np.int64]) -> pa.Array:
-    offsets = pa.py_buffer(np.ascontiguousarray(bounds, np.int64))
-    return pa.Array.from_buffers(_BYTES, len(bounds) - 1, [None, offsets, data or pa.py_buffer(b"")])
+    return back_to_back(values.buffers()[1], np.arange(len(rows) + 1) * values.type.byte_width)
 
 
 def _joined(parts: Sequence[pa.Array]) -> pa.Array:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lance_late_fetch.arrow.byte_arrays import joined_bytes
+from lance_late_fetch.arrow.byte_arrays import back_to_back, joined_bytes
 from lance_late_fetch.reading.page_index import StoredFile
 
 _Integers = NDArray[np.int64]
@@ -54,7 +54,7 @@ def cut(data: pa.Buffer, starts: _Integers, stops: _Integers) -> pa.LargeBinaryA
     bounds = np.column_stack([starts, stops]).ravel()
     if bounds[0] < 0 or bounds[-1] > data.size or (np.diff(bounds) < 0).any():
         raise ValueError("A data file is shorter than its index says, or its pages overlap, so it is damaged")
-    return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), data])
+    return back_to_back(data, bounds)
 
 
 def _read(ranges: Ranges, into: NDArray[np.uint8]) -> None:

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lance_late_fetch.arrow.byte_arrays import back_to_back
 from lance_late_fetch.arrow.spark_hash import buckets_of, number_for_each_bucket
 from lance_late_fetch.arrow.types import is_bytes, is_text, spark_type
 from lance_late_fetch.reading.assemble import Assembler, Output
@@ -196,5 +197,4 @@ def _serialised(rows: pa.RecordBatch) -> pa.Array:
     with pa.ipc.new_stream(sink, rows.schema) as writer:
         writer.write_batch(rows)
     content = sink.getvalue()
-    offsets = pa.py_buffer(np.array([0, content.size], np.int32))
-    return pa.Array.from_buffers(pa.binary(), 1, [None, offsets, content])
+    return back_to_back(content, np.array([0, content.size])).cast(pa.binary())

@@ -7,6 +7,7 @@ import pyarrow as pa
 from lance.fragment import DataFile, FragmentMetadata
 from numpy.typing import NDArray
 
+from lance_late_fetch.arrow.byte_arrays import back_to_back
 from lance_late_fetch.reading.addresses import NO_ROW, OFFSET_MASK, Addresses
 from lance_late_fetch.reading.assemble import Lookup
 from lance_late_fetch.reading.byte_ranges import Ranges, cut, read_ranges
@@ -48,8 +49,8 @@ class _Buffered(NamedTuple):
     rows: slice
     #: As they are stored, without their marks for null.
     values: pa.LargeBinaryArray
-    #: For each of the rows, its place among the values, or null.
-    places: pa.Int64Array
+    #: For each of the rows, its place among the values, or null. None if the values are just these rows.
+    places: pa.Int64Array | None
     is_damaged: NDArray[np.bool_]
 
 
@@ -88,7 +89,10 @@ class SourceRows:
         part = slice(rows.start - first, rows.stop - first)
         if self._buffered.is_damaged[part].any():
             raise NotCopied(DAMAGED)
-        values = self._buffered.values.take(self._buffered.places[part])
+        if self._buffered.places is None:
+            values = self._buffered.values[part]
+        else:
+            values = self._buffered.values.take(self._buffered.places[part])
         if rows.stop == self._buffered.rows.stop:
             self._buffered = None
         return values
@@ -111,6 +115,9 @@ class SourceRows:
         starts = stops - lengths
         pages = self.page_numbers[distinct]
         is_marked = self._has_null_marks[pages]
+        if self._is_in_order and len(distinct) == len(has_page) and not is_marked.any():
+            values = back_to_back(pa.py_buffer(stored), np.append(0, stops))
+            return _Buffered(rows, values, None, np.zeros(len(has_page), bool))
         marks = np.where(is_marked, stored[starts], 0)
         is_sound_null = (marks == 1) & (lengths == 1 + self._value_bytes[pages])
 
