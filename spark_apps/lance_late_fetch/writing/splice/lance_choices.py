@@ -56,10 +56,13 @@ def _gains_by_a_dictionary(values: pa.LargeBinaryArray, codec: Codec) -> bool:
     if len(values) < _FEWEST_DICTIONARY_ROWS:
         return False
     present = values.drop_null()
+    too_many = 0.55 * len(values)
+    if len(pc.binary_length(present).unique()) >= too_many:  # their lengths alone tell them apart
+        return False
     distinct = _count_distinct(present)
     has_repeats = distinct < 0.95 * len(present)
     has_more_to_save = has_repeats or codec.compression is Compression.NONE
-    return distinct < 0.55 * len(values) and has_more_to_save
+    return distinct < too_many and has_more_to_save
 
 
 def _count_distinct(values: pa.LargeBinaryArray) -> int:
