@@ -257,6 +257,18 @@ class Airflow:
     def trigger(self, dag, logical_date=None, **conf):
         return self.api(f"dags/{dag}/dagRuns", {"logical_date": logical_date, "conf": conf})["dag_run_id"]
 
+    def backfill(self, dag, first_day, last_day, **options):
+        """On SQLite, Airflow makes a backfill in steps that fail if another part writes or reads between them."""
+        days = {"from_date": f"{first_day}T00:00:00Z", "to_date": f"{last_day}T00:00:00Z"}
+        others = [psutil.Process(part.pid) for log, part in self.parts.items() if log.stem != "api-server"]
+        with contextlib.ExitStack() as stack:
+            with contextlib.closing(sqlite3.connect(self.home / "airflow.db", timeout=60)) as database:
+                database.execute("BEGIN IMMEDIATE")  # so that none is stopped while it has the lock
+                for process in others:
+                    process.suspend()
+                    stack.callback(process.resume)
+            self.api("backfills", {"dag_id": dag, **days, **options})
+
     def finished(self, dag, run_id):
         sql = "SELECT state FROM dag_run WHERE dag_id = ? AND run_id = ? AND state IN ('success', 'failed')"
         return wait_for(lambda: self.query(sql, dag, run_id), f"{dag} {run_id}", 900)[0][0]

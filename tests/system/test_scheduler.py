@@ -33,6 +33,7 @@ def best_rows(table, key):
 def test_backfill_beside_a_busy_source_with_two_tries_killed(airflow, watched, tmp_path):
     source = crawl(tmp_path / "crawl", DAYS, 700, max_rows_per_file=100)
     target = Store.at(f"{s3.new_bucket(watched.upstream)}/best", s3.storage_options(watched.upstream))
+    tables = {"source": source.uri, "target": target.uri}
     in_write, after_commit, killed = DAYS[2], DAYS[4], set()
 
     def kill(day):
@@ -62,18 +63,7 @@ def test_backfill_beside_a_busy_source_with_two_tries_killed(airflow, watched, t
     watched.rule, done = rule, threading.Event()
     (writer := threading.Thread(target=churn)).start()
     try:
-        # On SQLite, the scheduler can see a backfill's run before its tasks, and then dies.
-        airflow.api("dags/backfilled", {"is_paused": True}, "PATCH")
-        airflow.cli(
-            *("backfill", "create", "--dag-id", "backfilled", "--from-date", DAYS[0], "--to-date", DAYS[-1]),
-            *(
-                "--max-active-runs",
-                "3",
-                "--dag-run-conf",
-                json.dumps({"source": source.uri, "target": target.uri}),
-            ),
-        )
-        airflow.api("dags/backfilled", {"is_paused": False}, "PATCH")
+        airflow.backfill("backfilled", DAYS[0], DAYS[-1], max_active_runs=3, dag_run_conf=tables)
         runs = dict(
             airflow.query("SELECT date(logical_date), run_id FROM dag_run WHERE dag_id = 'backfilled'")
         )
@@ -101,15 +91,10 @@ def test_backfill_beside_a_busy_source_with_two_tries_killed(airflow, watched, t
     report = airflow.xcom("backfilled", runs[after_commit], "best", "lance_report")
     assert report["measurements"]["written_rows"] == report["receipt"]["rows"]
 
-    body = {"dag_id": "backfilled", "from_date": f"{DAYS[0]}T00:00:00Z", "to_date": f"{DAYS[0]}T00:00:00Z"}
     wait_for(
         lambda: airflow.query("SELECT 1 FROM backfill WHERE completed_at IS NOT NULL"), "the backfill to end"
     )
-    airflow.api(
-        "backfills",
-        body
-        | {"reprocess_behavior": "completed", "dag_run_conf": {"source": source.uri, "target": target.uri}},
-    )
+    airflow.backfill("backfilled", DAYS[0], DAYS[0], reprocess_behavior="completed", dag_run_conf=tables)
     assert airflow.finished("backfilled", runs[DAYS[0]]) == "success"
     receipt = airflow.xcom("backfilled", runs[DAYS[0]], "best")
     assert (receipt["target_version"], receipt["sources"]["crawl"]["version"] > versions[DAYS[0]]) == (
