@@ -107,3 +107,19 @@ def test_transform_of_some_columns_must_keep_the_rows(engine, pages):
     with pytest.raises(JobError, match="one row for each that it gets"):
         publish(engine, pages, transform="tests.steps:url_size_of_some", read_columns=("url",))
     assert not list(Path(engine.target).glob("_versions/*"))
+
+
+def test_values_that_are_smaller_on_disk_get_fewer_tasks(engine, monkeypatch):
+    monkeypatch.setattr("lance_late_fetch.spark.tasks.sizing._SMALLEST_TASK_BYTES", 1)
+    monkeypatch.setattr("lance_late_fetch.spark.tasks.sizing._LARGEST_TASK_BYTES", 1_000_000)
+    chance = random.Random(0)
+    columns = {
+        "incompressible": [chance.randbytes(50_000) for _ in range(150)],
+        "compressible": [chance.randbytes(100) * 500 for _ in range(150)],
+    }
+    files = {}
+    for name, values in columns.items():
+        target = f"{engine.target}-{name}"
+        engine.run("SELECT * FROM t", {"t": engine.table(pa.table({"v": values}))}, target=target)
+        files[name] = len(lance.dataset(target).get_fragments())
+    assert files == {"incompressible": 8, "compressible": 2}

@@ -1,6 +1,7 @@
 """A pinned table, as the planner sees it and as workers open it."""
 
 import copy
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from lance_late_fetch.arrow.display import python_value
-from lance_late_fetch.arrow.types import survives_spark
+from lance_late_fetch.arrow.types import has_blob, survives_spark
 from lance_late_fetch.errors import JobError
 from lance_late_fetch.reading.addresses import ADDRESS, live_rows
 from lance_late_fetch.reading.buckets import Buckets
@@ -177,6 +178,17 @@ class Source:
         for column in (column for wanted in always_heavy for column in source.named(wanted)):
             source.columns[column.name] = replace(column, is_heavy=True)
         return source
+
+    @cached_property
+    def stored_row_bytes(self) -> float:
+        """What a row takes on disk, on average. It is infinite if the data files do not tell."""
+        sizes = list(map(_size, self.fragments))
+        has_values_elsewhere = self.table.contents or any(
+            has_blob(each.field) for each in self.columns.values()
+        )
+        if has_values_elsewhere or not (self.rows and all(sizes)):
+            return math.inf
+        return sum(sizes) / self.rows
 
     @property
     def own_columns(self) -> list[str]:

@@ -68,7 +68,9 @@ def placed(plan: Plan, *, is_transformed: bool = False) -> Iterator[Placed]:
             # Counting, sampling for ranges and shuffling would each run the query's last stage again.
             light.persist()
             spark.sparkContext.setJobDescription("Query the light columns")
-            rows = _counted_and_placed(light, keys, row_bytes, is_transformed=is_transformed)
+            rows = _counted_and_placed(
+                light, keys, row_bytes, plan.compression, is_transformed=is_transformed
+            )
         yield rows
     finally:
         light.unpersist()
@@ -113,20 +115,21 @@ def by_addresses(remembered: DataFrame, widths: Mapping[str, float], *, is_trans
 
 
 def _counted_and_placed(
-    light: DataFrame, keys: Sequence[str], row_bytes: float, *, is_transformed: bool
+    light: DataFrame, keys: Sequence[str], row_bytes: float, compression: float = 1, *, is_transformed: bool
 ) -> Placed:
     slots = cores(light.sparkSession)
     rows = physical.count(light)
-    # A model can take longer over a few rows than a copy takes over gigabytes.
-    busy = 1
     if is_transformed:
-        busy = min(slots, rows // _FEWEST_TRANSFORMED_ROWS)
-    tasks = _tasks_for(rows, row_bytes, slots, busy)
+        # A model can take longer over a few rows than a copy takes over gigabytes.
+        tasks = _tasks_for(rows, row_bytes, slots, min(slots, rows // _FEWEST_TRANSFORMED_ROWS))
+    else:
+        tasks = _tasks_for(rows, row_bytes, slots, compression=compression)
     return Placed(in_ranges(light, keys, tasks), light, rows, tasks)
 
 
-def _tasks_for(rows: float, row_bytes: float, slots: int, at_least: int = 1) -> int:
-    return task_count(rows * row_bytes, slots, max(1, at_least, math.ceil(rows / _ROWS_PER_FRAGMENT)))
+def _tasks_for(rows: float, row_bytes: float, slots: int, at_least: int = 1, compression: float = 1) -> int:
+    fewest = max(1, at_least, math.ceil(rows / _ROWS_PER_FRAGMENT))
+    return task_count(rows * row_bytes, slots, fewest, compression=compression)
 
 
 def in_ranges(light: DataFrame, keys: Sequence[str], tasks: int) -> DataFrame:

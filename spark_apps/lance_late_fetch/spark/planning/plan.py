@@ -45,6 +45,8 @@ class Plan:
     fetched_widths: dict[str, float]
     #: (address column, source column) → that column's label.
     fetched_columns: dict[tuple[str, str], str]
+    #: The fetched values are at least so many times larger in memory than on disk.
+    compression: float
     is_ordered: bool
     has_shuffle: bool
     #: Whether Spark itself holds heavy values, because the query computes on them.
@@ -86,6 +88,7 @@ class Plan:
             outputs=outputs,
             fetched_widths={each.address: widths[each.address] for each in lookups},
             fetched_columns=labels | self.fetched_columns,
+            compression=1,
             is_ordered=is_ordered,
             has_shuffle=True,
             holds_heavy_values=False,
@@ -154,6 +157,7 @@ def plan_frame(
         outputs,
         fetched_widths,
         fetched_columns,
+        _compression(rewritten, fetched_widths, sources),
         rewritten.is_ordered,
         facts.has_shuffle,
         holds_heavy_values=bool(heavy),
@@ -197,6 +201,17 @@ def _outputs(frame: DataFrame, rewritten: Rewritten, sources: Mapping[str, Sourc
             labels[address, origin.name] = origin.label
         outputs.append(Output(_result_field(column, spark_field.dataType), column.carried, tuple(lookups)))
     return _Outputs(tuple(outputs), widths, labels)
+
+
+def _compression(rewritten: Rewritten, widths: Mapping[str, float], sources: Mapping[str, Source]) -> float:
+    """No columns take more on disk than their whole rows do."""
+    stored = {}
+    for column in rewritten.columns:
+        for origin, address in zip(column.origins, column.addresses, strict=False):
+            stored[address] = min(widths[address], sources[origin.source].stored_row_bytes)
+    if not sum(stored.values()):
+        return 1
+    return sum(widths.values()) / sum(stored.values())
 
 
 def _is_unsized(column: ResultColumn, field: pa.Field) -> bool:

@@ -12,6 +12,8 @@ _SMALLEST_ROW_LIMIT = 16 << 20
 _LARGEST_ROW_LIMIT = 1 << 30
 _SMALLEST_TASK_BYTES = 32 << 20
 _LARGEST_TASK_BYTES = 1 << 30
+#: A task that has to decode its values takes so much longer.
+_MOST_COMPRESSION = 4
 _FEWEST_TASK_ROWS = 30_000
 #: Each task writes a file. So beyond this, only the size of the work asks for more executors.
 _MOST_EXPECTED_CORES = 256
@@ -39,9 +41,13 @@ def cores(spark: SparkSession) -> int:
     return max(context.defaultParallelism, slots)
 
 
-def task_count(size: float, cores: int, at_least: int = 1, rows: int = 0) -> int:
-    """Returns enough tasks to use every core unless the work is tiny, in whole waves so that none idles at the end."""
-    needed = max(at_least, math.ceil(size / _LARGEST_TASK_BYTES))
+def task_count(size: float, cores: int, at_least: int = 1, rows: int = 0, compression: float = 1) -> int:
+    """Returns enough tasks to use every core unless the work is tiny, in whole waves so that none idles at the end.
+
+    A task gets more of what is smaller on disk, so that its file is not one that maintenance would merge.
+    """
+    stored_size = size / min(compression, _MOST_COMPRESSION)
+    needed = max(at_least, math.ceil(stored_size / _LARGEST_TASK_BYTES))
     if needed > cores:
         return math.ceil(needed / cores) * cores
     return max(needed, min(cores, max(int(size // _SMALLEST_TASK_BYTES), rows // _FEWEST_TASK_ROWS)))
