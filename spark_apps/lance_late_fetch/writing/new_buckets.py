@@ -58,7 +58,7 @@ def _asked_for(schema: pa.Schema, new_table: NewTable) -> Buckets | None:
         if not is_hashable(field):
             raise JobError(
                 f"bucket_by names {name!r}, which is {field.type}. Bucket by strings, binaries, integers, decimals, "
-                "booleans, dates, or times without nanoseconds."
+                "booleans, date32, or timestamps and durations without nanoseconds."
             )
         key[name] = field
     return Buckets(tuple(key.values()), new_table.buckets)
