@@ -121,7 +121,7 @@ def test_fragment_that_is_scanned_in_pieces_gives_each_row_once(engine, monkeypa
 
 def test_fragment_with_most_hits_is_split_into_contiguous_ranges(engine, monkeypatch):
     monkeypatch.setattr("lance_late_fetch.spark.tasks.sizing._SMALLEST_TASK_BYTES", 1)
-    monkeypatch.setattr("lance_late_fetch.spark.tasks.sizing._LARGEST_TASK_BYTES", 140_000)
+    monkeypatch.setattr("lance_late_fetch.spark.tasks.sizing._LARGEST_TASK_BYTES", 35_000)
     engine.result(
         "SELECT * FROM t WHERE id < 1000 OR id % 40 = 0", t=engine.table(pages(5000), max_rows_per_file=1000)
     )
