@@ -92,6 +92,15 @@ class BucketSort:
     def _key_names(self) -> list[str]:
         return [f"sorted_by_{at}" for at in range(len(self._fillers))]
 
+    @cached_property
+    def _carried_keys(self) -> dict[str, str | None]:
+        pairs = zip(self._key_names, self._fillers, strict=True)
+        return {name: filler.carried for name, filler in pairs if filler}
+
+    @cached_property
+    def _number_for_each_bucket(self) -> list[int]:
+        return list(map(int, number_for_each_bucket(self._buckets.count)))
+
     def _with_keys(self, batches: _Batches) -> Iterator[pa.RecordBatch]:
         """Adds SAME_BUCKET, with the bucket's own number, and the `order` columns that the rows lack."""
         buckets = self._buckets
@@ -111,11 +120,7 @@ class BucketSort:
                 yield light.append_column(SAME_BUCKET, pa.array(buckets_of(keys, buckets.count)))
 
     def _order_of(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        carried = {
-            name: filler.carried
-            for name, filler in zip(self._key_names, self._fillers, strict=True)
-            if filler
-        }
+        carried = self._carried_keys
         columns = [rows[name if name in rows.schema.names else carried[name]] for name in self.order.names]
         return pa.record_batch(columns, schema=self.order)
 
@@ -125,8 +130,7 @@ class BucketSort:
         # NumPy has a radix sort for numbers this small.
         by_bucket = np.argsort(buckets.astype(np.uint16), kind="stable")
         bounds = np.cumsum([0, *np.bincount(buckets, minlength=self._buckets.count)])
-        numbers = number_for_each_bucket(self._buckets.count).tolist()
-        for number, (start, stop) in zip(numbers, pairwise(bounds), strict=True):
+        for number, (start, stop) in zip(self._number_for_each_bucket, pairwise(bounds), strict=True):
             if start < stop:
                 yield self._chunks_of(self._sorted(rows.take(by_bucket[start:stop])), number)
 
